@@ -1,0 +1,1 @@
+"""What every Numba kernel builds on: explicit vectors, specialised compilation, and threads."""

@@ -1,0 +1,95 @@
+"""Threads, forks, the disk cache, and other vector widths."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.helpers import ROOT
+from tests.kernels.cases import Case, run
+
+STEP = """
+from tests.kernels.cases import Case, assert_matches, oracle, run
+inputs = Case(height=23, width=29, spread=4.0).inputs()
+assert_matches(run(inputs, "numba"), oracle(inputs))
+"""
+
+
+def python(code, **environment):
+    result = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout + result.stderr
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    first, second = (
+        python(STEP, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1") for _ in "12"
+    )
+    assert first.count("data saved") == first.count("Compiling") == 2
+    assert second.count("data loaded") == 2
+    assert "data saved" not in second
+    assert "Compiling" not in second
+
+
+def test_both_vector_widths_agree(tmp_path):
+    """LLVM lowers a vector of either width on any processor."""
+    other_width = """
+import llvmlite.binding as llvm
+from types import SimpleNamespace
+from numba.core.registry import cpu_target
+cpu_target.target_context  # Numba itself must see the real processor
+real = llvm.get_host_cpu_features
+claimed = "" if "+avx512f" in real().flatten() else "+avx512f"
+llvm.get_host_cpu_features = lambda: SimpleNamespace(flatten=lambda: claimed)
+from gevit_kernels.cpu.vectors import LANES
+llvm.get_host_cpu_features = real
+print("lanes", LANES)
+"""
+    from gevit_kernels.cpu.vectors import LANES
+
+    assert f"lanes {24 - LANES}" in python(other_width + STEP, NUMBA_CACHE_DIR=str(tmp_path))
+
+
+def test_works_without_triton():
+    code = "import sys; sys.modules['triton'] = None\n" + STEP + "print('done')"
+    assert "done" in python(code)
+
+
+def test_calls_from_several_threads_agree():
+    inputs = Case(batch=3, height=30, width=30).inputs()
+    expected = run(inputs, "numba")
+    with ThreadPoolExecutor(4) as pool:
+        for results in pool.map(lambda _: run(inputs, "numba"), range(12)):
+            assert all(map(torch.equal, results, expected))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forking is safe on Linux only")
+def test_works_after_a_fork():
+    from gevit_kernels import local_attention
+
+    inputs = [t.detach() for t in Case(height=20, width=20).inputs()]
+    expected = local_attention(*inputs, scale=1.0)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: sys.exit(not torch.equal(local_attention(*inputs, scale=1.0), expected)),
+        daemon=True,
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_leaves_the_callers_settings_alone():
+    threads = torch.get_num_threads()
+    run(Case().inputs(), "numba")
+    assert torch.get_num_threads() == threads
+    assert (torch.full((100_000,), 1e-30) * 1e-10).all()  # subnormals still work, on every thread

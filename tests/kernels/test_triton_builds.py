@@ -1,0 +1,47 @@
+"""The interpreter checks arithmetic only. These compile the kernels for real GPUs."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, needs_triton
+
+PRESETS = [
+    {"elements": 1, "outputs": 4, "channels": 2},  # lifting: rotated MNIST, PCam and CIFAR-10
+    {"elements": 1, "outputs": 4, "channels": 4, "side": 96},
+    {"elements": 1, "outputs": 2, "channels": 4},
+    *({"elements": 4, "channels": channels} for channels in (10, 12, 24, 48)),
+    *({"elements": 2, "channels": channels} for channels in (48, 96)),
+    {"elements": 8, "channels": 10},
+]
+OTHERS = [
+    {"elements": 4, "channels": 10, "dtype": "bfloat16", "dropout": 0},
+    {"elements": 12, "channels": 10, "dtype": "float16"},
+    {"elements": 16, "channels": 10, "side": 128},  # in chunks of pixels
+]
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("capability", "shapes"), [(80, PRESETS[::3]), (90, PRESETS + OTHERS)], ids=["sm_80", "sm_90"]
+)
+def test_kernels_compile_without_spills(capability, shapes):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [
+        sys.executable,
+        "-m",
+        "tests.kernels.triton_build",
+        str(capability),
+        json.dumps(shapes),
+    ]
+    lines = subprocess.check_output(command, cwd=ROOT, env=environment, text=True).splitlines()
+    kernels = [json.loads(line) for line in lines]
+    assert len(kernels) >= 5 * len(shapes)
+    for kernel in kernels:
+        assert kernel["spilled_bytes"] == 0, kernel
+        assert kernel["shared_bytes"] <= 48 * 1024, kernel
+        assert not kernel["tensor_cores"], kernel  # they would round float32 to TF32
+        assert not kernel["atomics"], kernel  # they would make gradients vary

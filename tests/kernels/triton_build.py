@@ -1,0 +1,78 @@
+"""Compiles the Triton kernels with no GPU present, and prints what each one uses as JSON lines.
+
+    python -m tests.kernels.triton_build 90 '[{"elements": 4, "channels": 10}]'
+
+The real launch code runs on meta tensors, so each kernel is specialised as it is on a GPU. This
+needs a process of its own, without TRITON_INTERPRET.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from gevit_kernels.attention import gpu
+from gevit_kernels.attention.problem import Problem
+
+
+def compile_only(capability):
+    """Make launches compile and not run. Returns the list that the kernels collect in."""
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    kernels, run = [], triton.JITFunction.run
+    triton.JITFunction.run = lambda *arguments, warmup, **options: kernels.append(
+        run(*arguments, warmup=True, **options)
+    )
+    return kernels
+
+
+def step(elements, channels, outputs=None, window=5, side=28, dtype="float32", dropout=0.1):
+    outputs = outputs or elements
+    with torch.device("meta"):
+        problem = Problem.of(
+            torch.empty(8, 3, channels, 9, elements, side, side, dtype=getattr(torch, dtype)),
+            torch.empty(9, 2 * window + elements, channels),
+            torch.empty(2, outputs, window, window, dtype=torch.int64),
+            torch.empty(outputs, elements, elements, dtype=torch.int64),
+            torch.empty(1 + elements * window**2, dtype=torch.int32) if dropout else None,
+            0.2,
+            dropout,
+        )
+    gpu.backward(problem, gpu.forward(problem))
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    return {
+        "kernel": kernel.name,
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "shared_bytes": kernel.metadata.shared,
+        "tensor_cores": "mma" in kernel.asm["ptx"].split(".section")[0].replace("comma", ""),
+        "atomics": bool(re.search(r"\s(atom|red)\.", kernel.asm["ptx"])),
+    }
+
+
+if __name__ == "__main__":
+    kernels = compile_only(int(sys.argv[1]))
+    for shape in json.loads(sys.argv[2]):
+        kernels.clear()
+        step(**shape)
+        for kernel in dict.fromkeys(kernels):
+            print(json.dumps({"shape": shape} | resources(kernel)))
