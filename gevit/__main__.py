@@ -1,0 +1,3 @@
+from gevit.cli import app
+
+app(prog_name="gevit")

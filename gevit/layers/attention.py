@@ -1,0 +1,248 @@
+"""Lifting and group attention, with the published layers' arguments and state dicts."""
+
+from numbers import Integral
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from gevit.groups import Group, GroupLike, GroupState
+from gevit.layers.basic import Pointwise, mix_channels
+from gevit.layers.positions import (
+    PositionNetwork,
+    distinct_coordinates,
+    tables_are_equivariant,
+    warn_not_equivariant,
+)
+from gevit_kernels import choose_backend, local_attention
+from gevit_kernels.attention.checks import check_dropout, check_window
+from gevit_kernels.backends import FUSED_DTYPES, check_backend
+
+
+class LocalAttention(nn.Module):
+    """What the two layers share.
+
+    Args:
+        group: "C4", "D4", a `Group`, or the published `SE2` or `E2` module.
+        in_channels: channels of the input.
+        mid_channels: channels of each head.
+        out_channels: channels of the output.
+        num_heads: attention heads.
+        patch_size: the side of the attention window; odd.
+        attention_dropout_rate: the chance that an attention weight is dropped in training.
+        backend: "auto", "numba", "triton" or "reference".
+    """
+
+    lifts: ClassVar[bool]
+    dropout_name: ClassVar[str]  # the published layers differ in it
+    _last_warned_load: ClassVar[object] = None
+
+    row_indices: Tensor
+    col_indices: Tensor
+    g_indices: Tensor
+    row_coordinates: Tensor
+    col_coordinates: Tensor
+    window_slots: Tensor
+    group_slots: Tensor
+
+    def __init__(
+        self,
+        group: GroupLike,
+        in_channels: int,
+        mid_channels: int,
+        out_channels: int,
+        num_heads: int,
+        patch_size: int,
+        attention_dropout_rate: float = 0.0,
+        *,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        sizes = {
+            "in_channels": in_channels,
+            "mid_channels": mid_channels,
+            "out_channels": out_channels,
+            "num_heads": num_heads,
+        }
+        for name, size in sizes.items():
+            if not isinstance(size, Integral) or size < 1:
+                raise ValueError(f"{name} must be a positive integer, got {size!r}")
+        check_window(patch_size)
+        check_dropout(attention_dropout_rate)
+        check_backend(backend)
+        self.in_channels, self.mid_channels = int(in_channels), int(mid_channels)
+        self.out_channels, self.num_heads = int(out_channels), int(num_heads)
+        self.patch_size, self.backend = int(patch_size), backend
+
+        group = Group(group)
+        self.group = GroupState(group)
+        position_width = mid_channels // (2 if self.lifts else 3)
+        self.row_embedding = PositionNetwork(position_width)
+        self.col_embedding = PositionNetwork(position_width)
+        if not self.lifts:
+            self.group_embedding = nn.Embedding(group.size, mid_channels - 2 * position_width)
+        # The heads' channel is d * num_heads + head.
+        convolution = nn.Conv2d if self.lifts else nn.Conv3d
+        self.query = convolution(in_channels, mid_channels * num_heads, 1)
+        self.key = convolution(in_channels, mid_channels * num_heads, 1)
+        self.value = convolution(in_channels, mid_channels * num_heads, 1)
+        self.wout = Pointwise(mid_channels * num_heads, out_channels)
+        self.add_module(self.dropout_name, nn.Dropout(attention_dropout_rate))
+
+        rows, columns = (
+            c.to(self.query.weight.dtype) for c in group.window_coordinates(patch_size)
+        )
+        self.register_buffer("row_indices", rows)
+        self.register_buffer("col_indices", columns)
+        if not self.lifts:
+            self.register_buffer("g_indices", group.relative_elements())
+        self.index_tables()
+        self.to(self.query.weight.device)
+
+    @torch.no_grad()
+    def focus_on_positions(self) -> None:
+        """Change a new layer so that each head starts on its own part of the window, like a
+        convolution's filter. Otherwise all heads start as one blur, and learn slowly."""
+        for network in self.row_embedding, self.col_embedding:
+            network.get_parameter("3.weight").mul_(6)
+        self.get_parameter("query.bias").normal_(std=max(self.in_channels**0.5 / 2, 1))
+        self.get_parameter("value.bias").zero_()
+        self.get_parameter("wout.bias").zero_()
+
+    def index_tables(self) -> None:
+        """Turn the published tables into the operator's: distinct coordinates, and their slots."""
+        rows, row_slots = distinct_coordinates(self.row_indices)
+        columns, column_slots = distinct_coordinates(self.col_indices)
+        if self.lifts:
+            group_slots = row_slots.new_zeros(self.group.num_elements, 1, 1)
+        elif 0 <= self.g_indices.min() <= self.g_indices.max() < self.group.num_elements:
+            group_slots = self.g_indices + (len(rows) + len(columns))
+        else:
+            raise ValueError(f"g_indices points outside the group {self.group.name}")
+        derived = {
+            "row_coordinates": rows,
+            "col_coordinates": columns,
+            "window_slots": torch.stack([row_slots, column_slots + len(rows)]),
+            "group_slots": group_slots,
+        }
+        for name, table in derived.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def has_equivariant_tables(self) -> bool:
+        elements = None if self.lifts else self.g_indices
+        return tables_are_equivariant(
+            Group(self.group), self.row_indices, self.col_indices, elements
+        )
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        super()._load_from_state_dict(*arguments)
+        if self.row_indices.is_meta:
+            return
+        self.index_tables()
+        # All modules of one `load_state_dict` get the same list of errors, so it names the load.
+        load = arguments[-1]
+        if not load and load is not self._last_warned_load and not self.has_equivariant_tables():
+            LocalAttention._last_warned_load = load
+            warn_not_equivariant(Group(self.group))
+
+    def forward(self, x: Tensor) -> Tensor:
+        self._check_input(x)
+        maps = x.unsqueeze(2) if self.lifts else x
+        with torch.autocast(
+            _autocast_device(x), enabled=False
+        ):  # small, and they shape every score
+            projection, embeddings, readout = self._matrices()
+            if self.in_channels + 1 < self.mid_channels and self._is_fused(x):
+                projection, embeddings, readout = _in_input_space(projection, embeddings, readout)
+
+        # A channel of ones carries the biases, which saves two passes over the largest tensor.
+        maps = torch.cat([maps, maps.new_ones(()).expand_as(maps[:, :1])], dim=1)
+        qkv = mix_channels(projection.flatten(0, 2), maps).unflatten(1, projection.shape[:3])
+        dropout = getattr(self, self.dropout_name)
+        heads = local_attention(
+            qkv,
+            embeddings,
+            self.window_slots,
+            self.group_slots,
+            scale=self.in_channels**-0.5,
+            dropout=dropout.p if dropout.training else 0.0,
+            backend=self.backend,
+        )
+        return mix_channels(readout.flatten(1), heads.flatten(1, 2), self.wout.bias)
+
+    def _matrices(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Projection [3, D, heads, C + 1], embeddings [heads, slots, D], readout [C', D, heads]."""
+        heads = self.mid_channels, self.num_heads
+        layers: list[Any] = [self.query, self.key, self.value]
+        weights = torch.stack([layer.weight for layer in layers]).flatten(2)
+        biases = torch.stack([layer.bias for layer in layers]).unsqueeze(2)
+        # Each embedding meets its own share of the query's channels.
+        embeddings = torch.block_diag(
+            self.row_embedding(self.row_coordinates),
+            self.col_embedding(self.col_coordinates),
+            weights.new_zeros(0, self.mid_channels % 2)
+            if self.lifts
+            else self.group_embedding.weight,
+        )
+        return (
+            torch.cat([weights, biases], dim=2).unflatten(1, heads),
+            embeddings.expand(self.num_heads, -1, -1),
+            self.wout.weight.reshape(-1, *heads),
+        )
+
+    def _is_fused(self, x: Tensor) -> bool:
+        return choose_backend(self.backend, x.device, x.dtype) != "reference"
+
+    def _check_input(self, x: Tensor) -> None:
+        name, weight = type(self).__name__, self.query.weight
+        axes = (self.in_channels,) if self.lifts else (self.in_channels, self.group.num_elements)
+        if x.shape[1:-2] != axes or 0 in x.shape[-2:]:
+            group = "" if self.lifts else f"{axes[-1]} elements of group {self.group.name}, "
+            raise ValueError(
+                f"{name} expects the shape [batch, {axes[0]} channels, {group}height, width], "
+                f"got {list(x.shape)}"
+            )
+        if x.device != weight.device:
+            raise ValueError(f"{name} is on device {weight.device}, but its input is on {x.device}")
+        autocasts = torch.is_autocast_enabled(_autocast_device(x)) and x.dtype in FUSED_DTYPES
+        if x.dtype != weight.dtype and not autocasts:
+            raise TypeError(f"{name} has the dtype {weight.dtype}, but its input is {x.dtype}")
+
+    def extra_repr(self) -> str:
+        return f"window={self.patch_size}, heads={self.num_heads}, backend={self.backend!r}"
+
+
+class FusedLiftingAttention(LocalAttention):
+    """[B, C, H, W] -> [B, C', G, H, W], in place of the published `LiftLocalSelfAttention`."""
+
+    lifts = True
+    dropout_name = "dropout_attention"
+
+
+class FusedGroupAttention(LocalAttention):
+    """[B, C, G, H, W] -> [B, C', G, H, W], in place of the published `GroupLocalSelfAttention`."""
+
+    lifts = False
+    dropout_name = "attention_dropout"
+
+
+def _autocast_device(x: Tensor) -> str:
+    return "cpu" if x.is_meta else x.device.type  # autocast does not know the meta device
+
+
+def _in_input_space(
+    projection: Tensor, embeddings: Tensor, readout: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The same layer with heads of C + 1 channels in place of D, for images of few channels.
+
+    With x the pixel and its 1, (Wq x) · (Wk x' + e) = x · (Wqᵀ Wk x' + Wqᵀ e). So x itself can be
+    the query. It can be the value too, with Wv moved into the readout.
+    """
+    query, key, value = projection
+    keys = torch.einsum("dhi,dhj->ihj", query, key)
+    identity = torch.eye(len(keys), dtype=keys.dtype, device=keys.device)[:, None].expand_as(keys)
+    return (
+        torch.stack([identity, keys, identity]),
+        torch.bmm(embeddings, query.transpose(0, 1)),
+        torch.einsum("odh,dhi->oih", readout, value),
+    )

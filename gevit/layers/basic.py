@@ -1,0 +1,72 @@
+"""The small layers around attention. Each treats all pixels and group elements alike."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+NORM_EPS = 1e-12
+
+
+def mix_channels(weight: Tensor, maps: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Apply a [C', C] matrix along the channels of [B, C, ...]."""
+    weights, flat = weight.expand(len(maps), -1, -1), maps.flatten(2)
+    mixed = (
+        torch.bmm(weights, flat) if bias is None else torch.baddbmm(bias[:, None], weights, flat)
+    )
+    return mixed.unflatten(2, maps.shape[2:])
+
+
+class Pointwise(nn.Conv3d):
+    """A 1x1x1 convolution as a matrix product: faster on a CPU, and not TF32 on a GPU."""
+
+    def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
+        super().__init__(in_channels, out_channels, kernel_size=1, bias=bias)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return mix_channels(self.weight.flatten(1), maps, self.bias)
+
+
+class Norm(nn.Module):
+    """Normalises each image over all its other axes, then scales and shifts each channel."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.layer_norm = nn.GroupNorm(1, channels, eps=NORM_EPS)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return self.layer_norm(maps)
+
+
+class SymmetricMaxPool(nn.Module):
+    """Halves the height and width. An odd side is pooled 3 wide: 2 wide would drop its last row
+    or column, which a turn moves elsewhere."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        kernel = [min(side, 2 + side % 2) for side in maps.shape[-2:]]
+        return F.max_pool2d(maps.flatten(1, -3), kernel, stride=2).unflatten(1, maps.shape[1:-2])
+
+
+class Standardise(nn.Module):
+    """Shifts and scales each channel of images from 0 to 1."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if not images.is_floating_point():
+            raise TypeError(f"images must be floats from 0 to 1, not of the dtype {images.dtype}")
+        if images.shape[1:-2] != self.mean.shape[:1]:
+            raise ValueError(
+                f"images must have the shape [batch, {len(self.mean)} channels, height, width], "
+                f"got {list(images.shape)}"
+            )
+        return (images - self.mean) / self.std
+
+
+def crop(maps: Tensor, margin: int) -> Tensor:
+    return maps[..., margin:-margin, margin:-margin] if margin else maps

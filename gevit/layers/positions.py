@@ -1,0 +1,73 @@
+"""The position encoding of the attention layers."""
+
+import warnings
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gevit.groups import Group
+from gevit.layers.basic import NORM_EPS, Norm
+
+HIDDEN = 16
+COORDINATE_NOISE = 1e-6  # published tables hold values such as 6e-17 for 0
+
+
+class NotEquivariantWarning(UserWarning):
+    """Loaded position tables make a layer only roughly equivariant."""
+
+
+class PositionNetwork(nn.Sequential):
+    """Embeds coordinates: [N] -> [N, width].
+
+    The first bias must not start at 0: the norm would then pass on a coordinate's sign alone.
+    """
+
+    def __init__(self, width: int) -> None:
+        with warnings.catch_warnings():  # a head narrower than 3 leaves no width here
+            warnings.filterwarnings("ignore", "Initializing zero-element tensors")
+            layers = nn.Conv2d(1, HIDDEN, 1), Norm(HIDDEN), nn.SiLU(), nn.Conv2d(HIDDEN, width, 1)
+        super().__init__(*layers)
+
+    def forward(self, coordinates: Tensor) -> Tensor:
+        layers: list[Any] = list(self)
+        first, norm, _, last = layers
+        hidden = torch.addcmul(first.bias, coordinates[:, None], first.weight.flatten())
+        hidden = F.layer_norm(
+            hidden, (HIDDEN,), norm.layer_norm.weight, norm.layer_norm.bias, NORM_EPS
+        )
+        return F.linear(F.silu(hidden), last.weight.flatten(1), last.bias)
+
+
+def distinct_coordinates(table: Tensor) -> tuple[Tensor, Tensor]:
+    """A table's distinct values, and each entry's index among them."""
+    return table.masked_fill(table.abs() < COORDINATE_NOISE, 0).unique(return_inverse=True)
+
+
+def tables_are_equivariant(
+    group: Group, rows: Tensor, columns: Tensor, elements: Tensor | None
+) -> bool:
+    """Whether the coordinates turn with the group, and `elements[v, g, m]` stays the same when one
+    element multiplies all three."""
+    tolerance = max(COORDINATE_NOISE, 2 * torch.finfo(rows.dtype).eps)
+    for table, expected in zip(
+        (rows, columns), group.window_coordinates(rows.shape[-1]), strict=True
+    ):
+        if not torch.allclose(table.cpu().double(), expected, rtol=0, atol=tolerance):
+            return False
+    if elements is None:
+        return True
+    elements = elements.cpu()
+    generators = group.products()[[1 % group.size, group.size - 1]]
+    return all(torch.equal(elements[h][:, h][:, :, h], elements) for h in generators)
+
+
+def warn_not_equivariant(group: Group) -> None:
+    warnings.warn(
+        f"the loaded position tables are not equivariant under {group}, as the published D4 and D8 "
+        "tables are not. They are used as they are, so outputs match the original model's and "
+        "change a little when the input turns. A new model has equivariant tables.",
+        NotEquivariantWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,147 @@
+"""GE-ViT (Xu, Yang, Liu and He, 2023), with the published model's state dict."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from gevit.groups import Group, GroupState
+from gevit.layers import (
+    FusedGroupAttention,
+    FusedLiftingAttention,
+    Norm,
+    Pointwise,
+    SymmetricMaxPool,
+)
+from gevit.layers.attention import LocalAttention
+from gevit.layers.basic import Standardise, crop
+
+
+@dataclass(frozen=True)
+class GEViTConfig:
+    in_channels: int
+    channels: int  # after lifting
+    growth: tuple[int, ...]  # for each stage, the factor by which its first block widens
+    crops: tuple[tuple[int, ...], ...]  # for each stage, the margin that each block cuts off
+    group: str = "C4"
+    window: int = 5
+    num_classes: int = 10
+    heads: int = 9
+    norm_after_blocks: bool = False
+    pool_at_end: bool = False
+    mean_over_space: bool = False  # the published models sum
+    focused_start: bool = False  # see LocalAttention.focus_on_positions
+    input_dropout: float = 0.0
+    attention_dropout: float = 0.1
+    value_dropout: float = 0.1
+    pool_dropout: float = 0.0
+    # If given, the model first standardises each channel with these.
+    mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
+
+
+class Block(nn.Module):
+    def __init__(
+        self, config: GEViTConfig, in_channels: int, channels: int, margin: int, backend: str
+    ) -> None:
+        super().__init__()
+        self.margin = margin
+        attention = FusedGroupAttention(
+            config.group,
+            in_channels,
+            channels // 2,
+            channels,
+            config.heads,
+            config.window,
+            config.attention_dropout,
+            backend=backend,
+        )
+        self.attention = nn.Sequential(
+            Norm(in_channels),
+            nn.SiLU(),
+            attention,
+            Norm(channels),
+            nn.SiLU(),
+            nn.Dropout(config.value_dropout),
+        )
+        hidden = channels // 2
+        self.mlp = nn.Sequential(
+            Pointwise(channels, hidden),
+            Norm(hidden),
+            nn.SiLU(),
+            Pointwise(hidden, channels),
+            Norm(channels),
+        )
+        self.shortcut = (
+            nn.Identity() if in_channels == channels else Pointwise(in_channels, channels)
+        )
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps = crop(self.attention(maps), self.margin) + self.shortcut(crop(maps, self.margin))
+        return maps + self.mlp(maps)
+
+
+class GEViT(nn.Module):
+    """Images [B, C, H, W] -> logits [B, classes], invariant under the group. Any size will do
+    that outlasts the crops."""
+
+    def __init__(self, config: GEViTConfig, backend: str = "auto") -> None:
+        super().__init__()
+        if config.num_classes < 1:
+            raise ValueError(f"num_classes must be positive, got {config.num_classes}")
+        self.config = config
+        self.group = GroupState(Group(config.group))
+        channels = config.channels
+        self.standardise = Standardise(config.mean, config.std) if config.mean else nn.Identity()
+        self.input_dropout = nn.Dropout(config.input_dropout)
+        self.lifting_self_attention = FusedLiftingAttention(
+            config.group,
+            config.in_channels,
+            channels // 2,
+            channels,
+            config.heads,
+            config.window,
+            config.attention_dropout,
+            backend=backend,
+        )
+        self.lifting_normalization = Norm(channels)
+
+        layers: list[nn.Module] = []
+        for stage, (growth, margins) in enumerate(zip(config.growth, config.crops, strict=True)):
+            width = channels * growth
+            for margin in margins:
+                layers.append(Block(config, channels, width, margin, backend))
+                channels = width
+                if config.norm_after_blocks:
+                    layers += [Norm(channels), nn.SiLU()]
+            if stage < len(config.crops) - 1 or config.pool_at_end:
+                layers.append(SymmetricMaxPool())
+                if config.pool_dropout:
+                    layers.append(nn.Dropout(config.pool_dropout))
+        self.transformer = nn.Sequential(
+            *layers, Pointwise(channels, config.num_classes, bias=False)
+        )
+        self.smallest_side = _smallest_side(layers)
+        for layer in self.modules():
+            if config.focused_start and isinstance(layer, LocalAttention):
+                layer.focus_on_positions()
+
+    def forward(self, images: Tensor) -> Tensor:
+        if images.dim() == 4 and min(images.shape[2:]) < self.smallest_side:
+            raise ValueError(
+                f"this model's crops need images of at least {self.smallest_side} pixels a side, "
+                f"got the shape {list(images.shape)}"
+            )
+        maps = self.lifting_self_attention(self.input_dropout(self.standardise(images)))
+        maps = self.transformer(nn.functional.silu(self.lifting_normalization(maps)))
+        logits = maps.mean((3, 4)) if self.config.mean_over_space else maps.sum((3, 4))
+        return logits.amax(2)
+
+
+def _smallest_side(layers: list[nn.Module]) -> int:
+    side = 1
+    for layer in reversed(layers):
+        if isinstance(layer, Block):
+            side += 2 * layer.margin
+        elif isinstance(layer, SymmetricMaxPool) and side > 1:
+            side *= 2
+    return side

@@ -1,0 +1,30 @@
+import ast
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+ORDER = ["sae", "posthoc", "gevit", "gevit_kernels"]  # a package may import any to its right
+
+
+@pytest.mark.parametrize("folder", ["gevit", "kernels/gevit_kernels"])
+def test_imports_run_one_way(folder):
+    imported = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.split(".")[0])
+    assert "torch" in imported
+    assert not imported & set(ORDER[: ORDER.index(folder.split("/")[-1])])
+
+
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "gevit", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "train" in result.stdout
+    assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
