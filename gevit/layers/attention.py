@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from gevit.groups import Group, GroupLike, GroupState
-from gevit.layers.basic import Pointwise, mix_channels
+from gevit.layers.basic import Pointwise
 from gevit.layers.positions import (
     PositionNetwork,
     distinct_coordinates,
     tables_are_equivariant,
     warn_not_equivariant,
 )
-from gevit_kernels import choose_backend, local_attention
+from gevit_kernels import choose_backend, local_attention, mix_channels
 from gevit_kernels.attention.checks import check_dropout, check_window
 from gevit_kernels.backends import FUSED_DTYPES, check_backend
 

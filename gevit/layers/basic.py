@@ -4,16 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from gevit_kernels import mix_channels
+
 NORM_EPS = 1e-12
-
-
-def mix_channels(weight: Tensor, maps: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Apply a [C', C] matrix along the channels of [B, C, ...]."""
-    weights, flat = weight.expand(len(maps), -1, -1), maps.flatten(2)
-    mixed = (
-        torch.bmm(weights, flat) if bias is None else torch.baddbmm(bias[:, None], weights, flat)
-    )
-    return mixed.unflatten(2, maps.shape[2:])
 
 
 class Pointwise(nn.Conv3d):

@@ -8,6 +8,7 @@ from gevit_kernels.attention.cpu_plan import Tensors, make_plan
 from gevit_kernels.attention.cpu_scratch import GRAD_VALUE, OUT, scratch_floats
 from gevit_kernels.attention.problem import Problem
 from gevit_kernels.cpu.launch import launch
+from gevit_kernels.pages import empty_floats
 
 _UNUSED = torch.empty(0, dtype=torch.float32, device="cpu")
 _NO_KEYS = torch.zeros(1, dtype=torch.int32, device="cpu")
@@ -15,7 +16,7 @@ _NO_KEYS = torch.zeros(1, dtype=torch.int32, device="cpu")
 
 def forward(problem: Problem) -> Tensor:
     plan = make_plan(problem)
-    out = problem.qkv.new_empty(problem.out_shape, dtype=torch.float32)
+    out = empty_floats(problem.out_shape)
     tensors = _tensors(problem, out, _UNUSED, _UNUSED)
     units = problem.batch * problem.heads * plan.spans
     launch(attend, plan, tensors, units, scratch_floats(plan, OUT + 1))
@@ -24,7 +25,7 @@ def forward(problem: Problem) -> Tensor:
 
 def backward(problem: Problem, grad_out: Tensor) -> tuple[Tensor, Tensor]:
     plan = make_plan(problem)
-    grad_qkv = torch.empty_like(problem.qkv, dtype=torch.float32)
+    grad_qkv = empty_floats(problem.qkv.shape)
     shares = grad_qkv.new_empty(
         problem.batch, problem.heads, plan.spans, *problem.embeddings.shape[1:]
     )

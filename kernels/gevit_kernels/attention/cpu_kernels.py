@@ -1,6 +1,6 @@
 """The Numba kernels. A thread copies a span into its own planes, and walks it tile by tile."""
 
-from math import inf
+from math import inf, log
 from typing import NamedTuple
 
 from gevit_kernels.attention.cpu_plan import Plan, Tensors
@@ -24,6 +24,8 @@ from gevit_kernels.attention.cpu_stencils import window_dot, window_spread, wind
 from gevit_kernels.cpu.jit import inline, program
 from gevit_kernels.cpu.memory import Pointer, advance, clear, copy_floats, grid, stay_rolled
 from gevit_kernels.cpu.vectors import LANES, Vector, lane_numbers, splat, sum_lanes, where
+
+LN_2 = log(2)
 
 
 class Unit(NamedTuple):
@@ -114,7 +116,8 @@ def enter_unit(plan: Plan, tensors: Tensors, scratch: Pointer, unit: Unit) -> No
     for part in range(3):
         stay_rolled()
         planes = planes_in(plan, scratch, part)
-        load_span(plan, unit, planes, tensors.qkv, 3 * unit.image + part, plan.elements, 1.0)
+        factor = plan.log2_scale if part == QUERY else 1.0
+        load_span(plan, unit, planes, tensors.qkv, 3 * unit.image + part, plan.elements, factor)
     table = advance(tensors.embeddings, unit.head * plan.slots * plan.channels)
     embeddings = embeddings_in(plan, planes_in(plan, scratch, KEY))
     for slot in range(plan.slots):
@@ -122,12 +125,13 @@ def enter_unit(plan: Plan, tensors: Tensors, scratch: Pointer, unit: Unit) -> No
             stay_rolled()
             embeddings[d, slot] = table[slot * plan.channels + d]
 
-    offsets, radius = sheets_in(plan, scratch).offsets, plan.window // 2
+    sheets, radius = sheets_in(plan, scratch), plan.window // 2
+    clear(sheets.zeros, plan.valued.entries)
     for t in range(plan.window * plan.window):
         stay_rolled()
         shift = (t // plan.window - radius) * plan.width + t % plan.window - radius
         for m in range(plan.elements):
-            offsets[t * plan.elements + m] = m * plan.plane_stride + shift
+            sheets.offsets[t * plan.elements + m] = m * plan.plane_stride + shift
 
 
 @inline
@@ -217,7 +221,7 @@ def attend_backward(plan: Plan, tensors: Tensors, scratch: Pointer, number: int)
     for part in range(3):
         stay_rolled()
         planes = planes_in(plan, scratch, GRAD_QUERY + part)
-        factor = 1.0 if part == VALUE else plan.scale
+        factor = (plan.scale, LN_2, 1.0)[part]  # the queries came in scaled, to base 2
         shared = part != QUERY and plan.spans > 1
         store_span(
             plan,
@@ -236,5 +240,5 @@ def attend_backward(plan: Plan, tensors: Tensors, scratch: Pointer, number: int)
         for d in range(plan.channels):
             stay_rolled()
             share[slot * plan.channels + d] = (
-                sum_lanes(embeddings_in(plan, grad_key)[d, slot]) * plan.scale
+                sum_lanes(embeddings_in(plan, grad_key)[d, slot]) * LN_2
             )

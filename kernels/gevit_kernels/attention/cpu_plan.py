@@ -73,7 +73,7 @@ def make_plan(problem: Problem) -> Plan:
         dropout=int(problem.keys is not None),
         keyed=make_stencil(problem.elements, entries + problem.slots, problem.channels),
         valued=make_stencil(problem.outputs, entries, problem.channels),
-        sheet_rows=2 * (problem.elements + problem.outputs) + 9,  # see cpu_scratch.Sheets
+        sheet_rows=2 * (problem.elements + problem.outputs) + 10,  # see cpu_scratch.Sheets
         sheet_stride=_odd_lines((entries + problem.slots) * LANES),
         heads=problem.heads,
         height=problem.height,

@@ -26,6 +26,7 @@ class Sheets(NamedTuple):
     spatial: Grid  # [T]: factors of the current (v, g)
     joint: Grid  # [J]: stands in for `content` in a row whose factors underflow
     pulls: Grid  # [J]: kept probability times its gradient, of the current (v, g)
+    zeros: Grid  # [J]: where sums start from, so that they need no clearing
     position: Grid  # [3, slots]: row, column and group factors of the current g
     offsets: Pointer  # [J + slots] integers: from the tile to each key
 
@@ -52,7 +53,8 @@ def sheets_in(plan: Plan, scratch: Pointer) -> Sheets:
         spatial=corner(single, (2, 0)),
         joint=corner(single, (3, 0)),
         pulls=corner(single, (4, 0)),
-        position=corner(single, (5, 0)),
+        zeros=corner(single, (5, 0)),
+        position=corner(single, (6, 0)),
         offsets=as_integers(advance(scratch, (plan.sheet_rows - 1) * plan.sheet_stride)),
     )
 

@@ -39,38 +39,31 @@ def drop(plan: Plan, keys: Pointer, word: Vector, j: int, value: Vector) -> Vect
 
 
 @inline
-def exponentiate(factors: Grid, scores: Grid, start: int, stop: int, peak: Vector) -> None:
-    for j in range(start, stop):
-        stay_rolled()
-        factors[j] = exp2(scores[j] - peak)
-
-
-@inline
 def factorise(plan: Plan, tensors: Tensors, sheets: Sheets, scores: Grid) -> None:
-    """Scale and mask one query's scores in place, and fill in its factors, each peaking at 1."""
+    """Fill in one query's factors, each peaking at 1."""
     taps, elements = plan.window * plan.window, plan.elements
     peak = splat(-inf)
     for t in range(taps):
         stay_rolled()
-        mask, tap_peak = sheets.mask[t], splat(-inf)
+        tap_peak = scores[t * elements]
+        for m in range(1, elements):
+            tap_peak = maximum(scores[t * elements + m], tap_peak)
+        peak = maximum(tap_peak + sheets.mask[t], peak)
+    for t in range(taps):
+        shift = sheets.mask[t] - peak
         for m in range(elements):
-            score = scores[t * elements + m] * plan.log2_scale + mask
-            scores[t * elements + m] = score
-            tap_peak = maximum(score, tap_peak) if m else score
-        peak = maximum(tap_peak, peak)
-    for j in range(taps * elements):
-        sheets.content[j] = exp2(scores[j] - peak)
+            sheets.content[t * elements + m] = exp2(scores[t * elements + m] + shift)
 
     logits = corner(scores, (0, taps * elements))
-    for slot in range(plan.slots):
-        logits[slot] *= plan.log2_scale
     for term in range(3 if elements > 1 else 2):
         start, stop = tensors.slot_ranges[2 * term], tensors.slot_ranges[2 * term + 1]
         peak = splat(-inf)
         for slot in range(start, stop):
             stay_rolled()
             peak = maximum(logits[slot], peak)
-        exponentiate(corner(sheets.position, (term, 0)), logits, start, stop, peak)
+        for slot in range(start, stop):
+            stay_rolled()
+            sheets.position[term, slot] = exp2(logits[slot] - peak)
 
 
 @inline
@@ -101,7 +94,9 @@ def normalise_row(
             stay_rolled()
             sheets.spatial[t] = 1.0
             for m in range(elements):
-                score = scores[t * elements + m] + (logits[rows[t]] + logits[columns[t]])
+                score = scores[t * elements + m] + (
+                    logits[rows[t]] + logits[columns[t]] + sheets.mask[t]
+                )
                 if elements > 1:
                     score += logits[turns[m]]
                 content[t * elements + m] = score
@@ -126,8 +121,6 @@ def softmax_forward(
 ) -> None:
     """From `scores`, fill `weights`. The caller applies the scale of the kept entries."""
     taps, elements = plan.window * plan.window, plan.elements
-    for v in range(plan.outputs):
-        clear(corner(sheets.weights, (v, 0)), taps * elements)
     for g in range(elements):
         scores = corner(sheets.scores, (g, 0))
         factorise(plan, tensors, sheets, scores)
@@ -135,13 +128,14 @@ def softmax_forward(
             angular = registers(1, plan.elements)
             content = normalise_row(plan, tensors, sheets, scores, angular, v, g)
             word = row_word(plan, tensors, plane, pixels, v, g)
+            weights_so_far = corner(sheets.weights, (v, 0)) if g else sheets.zeros
             for t in range(taps):
                 stay_rolled()
                 spatial = sheets.spatial[t]
                 for m in range(elements):
                     j = t * elements + m
                     kept = drop(plan, tensors.keys, word, j, content[j] * spatial)
-                    sheets.weights[v, j] += kept * angular[m]
+                    sheets.weights[v, j] = weights_so_far[j] + kept * angular[m]
 
 
 @inline
@@ -153,17 +147,16 @@ def softmax_backward(
     The caller applies the scale of the kept entries, and that of the scores.
     """
     taps, elements = plan.window * plan.window, plan.elements
-    for v in range(plan.outputs):
-        clear(corner(sheets.weights, (v, 0)), taps * elements)
     for g in range(elements):
         scores, grad_scores = corner(sheets.scores, (g, 0)), corner(sheets.grad_scores, (g, 0))
         grad_logits = corner(grad_scores, (0, taps * elements))
-        clear(grad_scores, taps * elements + plan.slots)
+        clear(grad_logits, plan.slots)
         factorise(plan, tensors, sheets, scores)
         for v in range(plan.outputs):
             angular = registers(1, plan.elements)
             content = normalise_row(plan, tensors, sheets, scores, angular, v, g)
             word = row_word(plan, tensors, plane, pixels, v, g)
+            weights_so_far = corner(sheets.weights, (v, 0)) if g else sheets.zeros
 
             # Δ = Σ P dP. The output sums over g, so flash attention's Δ = dout · out does not hold.
             delta = splat(0.0)
@@ -174,12 +167,13 @@ def softmax_backward(
                     j = t * elements + m
                     kept = drop(plan, tensors.keys, word, j, content[j] * spatial * angular[m])
                     pull = kept * sheets.grad_weights[v, j]
-                    sheets.weights[v, j] += kept
+                    sheets.weights[v, j] = weights_so_far[j] + kept
                     sheets.pulls[j] = pull
                     tap_delta = tap_delta + pull if m else pull
                 delta += tap_delta
 
             # dS = P dP - P Δ, summed over v, m and t for the content, spatial and angular terms.
+            grad_so_far = grad_scores if v else sheets.zeros
             grad_angular = registers(1, plan.elements)
             for m in range(elements):
                 angular[m] *= delta
@@ -189,7 +183,7 @@ def softmax_backward(
                 for m in range(elements):
                     j = t * elements + m
                     grad = sheets.pulls[j] - content[j] * spatial * angular[m]
-                    grad_scores[j] += grad
+                    grad_scores[j] = grad_so_far[j] + grad
                     grad_angular[m] += grad
                     grad_spatial = grad_spatial + grad if m else grad
                 grad_logits[tensors.row_slots[v * taps + t]] += grad_spatial

@@ -19,6 +19,7 @@ from gevit_kernels.cpu.jit import OPTIONS
 from gevit_kernels.cpu.memory import FLUSH_SUBNORMALS, advance, swap_float_mode, take_ticket
 from gevit_kernels.cpu.threads import run_on_threads
 from gevit_kernels.cpu.vectors import CACHE_LINE
+from gevit_kernels.pages import empty_floats
 
 logger = logging.getLogger("gevit_kernels")
 
@@ -47,7 +48,7 @@ def launch(program: Callable[..., None], plan: Any, tensors: Any, units: int, sc
 
     threads = min(torch.get_num_threads(), units)
     scratch += -scratch % CACHE_LINE
-    memory = torch.empty(threads * scratch, dtype=torch.float32, device="cpu")
+    memory = empty_floats([threads * scratch])
     tickets = (ctypes.c_int64 * 2)()
     numbers = [n for field in plan for n in (field if isinstance(field, tuple) else (field,))]
     pointers = [tensor.data_ptr() for tensor in (*tensors, memory)]

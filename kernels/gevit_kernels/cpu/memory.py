@@ -204,6 +204,7 @@ def copy_floats(target: Pointer, source: Pointer, count: int, factor: Vector, ad
 def clear(start: Grid, count: int) -> None:
     """Zero `count` vectors in a row."""
     for j in range(count):
+        stay_rolled()  # or it becomes a call to memset, which is slow for a few vectors
         start[j] = 0.0
 
 
