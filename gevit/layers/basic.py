@@ -39,6 +39,16 @@ class SymmetricMaxPool(nn.Module):
         return F.max_pool2d(maps.flatten(1, -3), kernel, stride=2).unflatten(1, maps.shape[1:-2])
 
 
+class Dropout(nn.Dropout):
+    """On a CPU, comparing uniform numbers is three times as fast as torch's Bernoulli sampler."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        if not (self.training and maps.is_cpu and 0 < self.p < 1):
+            return super().forward(maps)
+        keep = torch.rand(maps.shape, dtype=torch.float32, device=maps.device).ge_(self.p)
+        return maps * keep.div_(1 - self.p).to(maps.dtype)
+
+
 class Standardise(nn.Module):
     """Shifts and scales each channel of images from 0 to 1."""
 

@@ -13,7 +13,7 @@ from gevit.layers import (
     SymmetricMaxPool,
 )
 from gevit.layers.attention import LocalAttention
-from gevit.layers.basic import Standardise, crop
+from gevit.layers.basic import Dropout, Standardise, crop
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Block(nn.Module):
         self, config: GEViTConfig, in_channels: int, channels: int, margin: int, backend: str
     ) -> None:
         super().__init__()
-        self.margin = margin
+        self.margin, dropout = margin, _dropout_class(backend)
         attention = FusedGroupAttention(
             config.group,
             in_channels,
@@ -61,7 +61,7 @@ class Block(nn.Module):
             attention,
             Norm(channels),
             nn.SiLU(),
-            nn.Dropout(config.value_dropout),
+            dropout(config.value_dropout),
         )
         hidden = channels // 2
         self.mlp = nn.Sequential(
@@ -90,9 +90,9 @@ class GEViT(nn.Module):
             raise ValueError(f"num_classes must be positive, got {config.num_classes}")
         self.config = config
         self.group = GroupState(Group(config.group))
-        channels = config.channels
+        channels, dropout = config.channels, _dropout_class(backend)
         self.standardise = Standardise(config.mean, config.std) if config.mean else nn.Identity()
-        self.input_dropout = nn.Dropout(config.input_dropout)
+        self.input_dropout = dropout(config.input_dropout)
         self.lifting_self_attention = FusedLiftingAttention(
             config.group,
             config.in_channels,
@@ -116,7 +116,7 @@ class GEViT(nn.Module):
             if stage < len(config.crops) - 1 or config.pool_at_end:
                 layers.append(SymmetricMaxPool())
                 if config.pool_dropout:
-                    layers.append(nn.Dropout(config.pool_dropout))
+                    layers.append(dropout(config.pool_dropout))
         self.transformer = nn.Sequential(
             *layers, Pointwise(channels, config.num_classes, bias=False)
         )
@@ -135,6 +135,10 @@ class GEViT(nn.Module):
         maps = self.transformer(nn.functional.silu(self.lifting_normalization(maps)))
         logits = maps.mean((3, 4)) if self.config.mean_over_space else maps.sum((3, 4))
         return logits.amax(2)
+
+
+def _dropout_class(backend: str) -> type[nn.Dropout]:
+    return nn.Dropout if backend == "reference" else Dropout  # the reference is plain PyTorch
 
 
 def _smallest_side(layers: list[nn.Module]) -> int:

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gevit import FusedGroupAttention, FusedLiftingAttention, Group
 from gevit.layers import SymmetricMaxPool
+from gevit.layers.basic import Dropout
 from gevit.layers.positions import NotEquivariantWarning
 from tests.helpers import BACKENDS, FUSED, device_for, error
 
@@ -113,6 +114,14 @@ def test_compiled_gradients_fit_the_mask_that_inductor_draws():
     out.backward(weights)
     total = sum((p * p.grad).sum() for p in (*layer.value.parameters(), layer.wout.bias))
     assert error(total, (out * weights).sum()) < 1e-4
+
+
+def test_value_dropout_has_the_right_rate_and_scale():
+    dropout, ones = Dropout(0.2), torch.ones(100_000)
+    out = dropout(ones)
+    assert out.unique().tolist() == [0, 1.25]
+    assert (out == 0).float().mean() == pytest.approx(0.2, abs=0.005)
+    assert torch.equal(dropout.eval()(ones), ones)
 
 
 def test_dropout_follows_the_mode():

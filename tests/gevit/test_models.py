@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
+from benchmarks.workloads import as_cuda_graph
 from gevit import Group, create_model, load_model, save_model
-from tests.helpers import COMPILED, device_for, error
+from tests.helpers import COMPILED, device_for, error, needs_cuda
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,25 @@ def test_training_gives_the_same_loss_curve_as_the_reference(backend):
             losses.append(loss.detach())
         curves.append(torch.stack(losses))
     assert error(*curves) < 1e-4
+
+
+@needs_cuda
+def test_a_cuda_graph_draws_a_new_mask_on_each_replay():
+    model = create_model("gevit_rotmnist", value_dropout=0.0).cuda()
+    images, seen = torch.randn(2, 1, 28, 28, device="cuda"), torch.zeros(2, 10, device="cuda")
+
+    def step():
+        model.zero_grad()
+        logits = model(images)
+        logits.sum().backward()
+        seen.copy_(logits.detach())
+
+    replay = as_cuda_graph(step)
+    replay()
+    first = seen.clone()
+    replay()
+    assert 1e-6 < error(seen, first) < 1
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
 def test_small_images_are_refused_and_empty_batches_pass():

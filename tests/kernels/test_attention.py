@@ -129,7 +129,7 @@ def test_gradients_repeat_bit_for_bit(backend):
 
 
 @needs_cuda
-def test_offsets_past_32_bits():
+def test_triton_offsets_past_32_bits():
     case = Case(channels=64, heads=4, height=64, width=64)
     one, *rest = case.inputs("triton", torch.bfloat16)
     batch = 2**31 // one.numel() + 2
@@ -143,7 +143,7 @@ def test_offsets_past_32_bits():
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-def test_tensors_on_another_device_than_the_current_one():
+def test_triton_on_another_device_than_the_current_one():
     inputs = [t.to("cuda:1") for t in Case().inputs("triton")]
     assert_matches(run(inputs, "triton"), oracle(inputs))
 

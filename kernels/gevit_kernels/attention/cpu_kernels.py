@@ -1,7 +1,6 @@
-"""The Numba kernels. A thread copies a span into its own planes, and walks it tile by tile."""
+"""The Numba kernels: for each tile of a span, stencils, softmax, stencils."""
 
-from math import inf, log
-from typing import NamedTuple
+from math import log
 
 from gevit_kernels.attention.cpu_plan import Plan, Tensors
 from gevit_kernels.attention.cpu_scratch import (
@@ -12,7 +11,6 @@ from gevit_kernels.attention.cpu_scratch import (
     OUT,
     QUERY,
     VALUE,
-    Sheets,
     embeddings_in,
     planes_in,
     sheets_in,
@@ -20,225 +18,112 @@ from gevit_kernels.attention.cpu_scratch import (
     window_at,
 )
 from gevit_kernels.attention.cpu_softmax import softmax_backward, softmax_forward
-from gevit_kernels.attention.cpu_stencils import window_dot, window_spread, window_sum
+from gevit_kernels.attention.cpu_spans import (
+    Span,
+    clear_plane,
+    enter_tile,
+    find_span,
+    load_span,
+    maps_in,
+    plane_at,
+    store_span,
+)
+from gevit_kernels.attention.cpu_stencils import Window, window_dot, window_spread, window_sum
 from gevit_kernels.cpu.jit import inline, program
-from gevit_kernels.cpu.memory import Pointer, advance, clear, copy_floats, grid, stay_rolled
-from gevit_kernels.cpu.vectors import LANES, Vector, lane_numbers, splat, sum_lanes, where
+from gevit_kernels.cpu.memory import Pointer, advance, clear, stay_rolled
+from gevit_kernels.cpu.vectors import LANES, sum_lanes
 
 LN_2 = log(2)
 
 
-class Unit(NamedTuple):
-    image: int
-    head: int
-    span: int
-    start: int  # pixels of the flattened map
-    stop: int
-
-
 @inline
-def find_unit(plan: Plan, number: int) -> Unit:
-    plane = number // plan.span_count
-    span = plan.first_span + number % plan.span_count * plan.span_step
-    stop = min((span + 1) * plan.span, plan.height * plan.width)
-    return Unit(plane // plan.heads, plane % plan.heads, span, span * plan.span, stop)
-
-
-@inline
-def map_in(
-    plan: Plan, unit: Unit, tensor: Pointer, part: int, d: int, i: int, elements: int
-) -> Pointer:
-    """One of the unit's maps in a tensor of [parts, D, heads, elements, H, W]."""
-    index = ((part * plan.channels + d) * plan.heads + unit.head) * elements + i
-    return advance(tensor, index * plan.height * plan.width)
-
-
-@inline
-def used_vectors(plan: Plan) -> int:
-    return (plan.span + 2 * plan.halo + LANES - 1) // LANES
-
-
-@inline
-def load_span(
-    plan: Plan,
-    unit: Unit,
-    planes: Pointer,
-    tensor: Pointer,
-    part: int,
-    elements: int,
-    factor: float,
-) -> None:
-    """Copy in the span and its halo, with zeros beyond the map's ends."""
-    start, stop = (
-        max(unit.start - plan.halo, 0),
-        min(unit.stop + plan.halo, plan.height * plan.width),
-    )
-    first = plan.halo + start - unit.start
-    for d in range(plan.channels):
-        stay_rolled()
-        for i in range(elements):
-            stay_rolled()
-            plane = advance(planes, d * plan.channel_stride + i * plan.plane_stride)
-            filled = (first + stop - start) // LANES
-            clear(grid(plane, 0, LANES), (first + LANES - 1) // LANES)
-            clear(grid(advance(plane, filled * LANES), 0, LANES), used_vectors(plan) - filled)
-            source = advance(map_in(plan, unit, tensor, part, d, i, elements), start)
-            copy_floats(advance(plane, first), source, stop - start, splat(factor), False)
-
-
-@inline
-def store_span(
-    plan: Plan,
-    unit: Unit,
-    planes: Pointer,
-    tensor: Pointer,
-    part: int,
-    elements: int,
-    factor: float,
-    shared: bool,
-) -> None:
-    """Copy out the span. If it is `shared` with its neighbours, add it and its halo instead."""
-    reach = plan.halo if shared else 0
-    start, stop = max(unit.start - reach, 0), min(unit.stop + reach, plan.height * plan.width)
-    first = plan.halo + start - unit.start
-    for d in range(plan.channels):
-        stay_rolled()
-        for i in range(elements):
-            stay_rolled()
-            source = advance(planes, d * plan.channel_stride + i * plan.plane_stride + first)
-            target = advance(map_in(plan, unit, tensor, part, d, i, elements), start)
-            copy_floats(target, source, stop - start, splat(factor), shared)
-
-
-@inline
-def enter_unit(plan: Plan, tensors: Tensors, scratch: Pointer, unit: Unit) -> None:
-    """Load the queries, keys, values and embeddings, and fill in the window's offsets."""
+def load_inputs(plan: Plan, tensors: Tensors, scratch: Pointer, span: Span) -> None:
+    """The queries come in scaled, so that their dot products are scores in base 2."""
     for part in range(3):
         stay_rolled()
-        planes = planes_in(plan, scratch, part)
+        maps = maps_in(plan, span, tensors.qkv, 3 * span.image + part, plan.elements)
         factor = plan.log2_scale if part == QUERY else 1.0
-        load_span(plan, unit, planes, tensors.qkv, 3 * unit.image + part, plan.elements, factor)
-    table = advance(tensors.embeddings, unit.head * plan.slots * plan.channels)
+        load_span(plan, span, planes_in(plan, scratch, part), maps, factor)
+    table = advance(tensors.embeddings, span.head * plan.slots * plan.channels)
     embeddings = embeddings_in(plan, planes_in(plan, scratch, KEY))
     for slot in range(plan.slots):
         for d in range(plan.channels):
             stay_rolled()
             embeddings[d, slot] = table[slot * plan.channels + d]
-
-    sheets, radius = sheets_in(plan, scratch), plan.window // 2
-    clear(sheets.zeros, plan.valued.entries)
-    for t in range(plan.window * plan.window):
-        stay_rolled()
-        shift = (t // plan.window - radius) * plan.width + t % plan.window - radius
-        for m in range(plan.elements):
-            sheets.offsets[t * plan.elements + m] = m * plan.plane_stride + shift
+    clear(sheets_in(plan, scratch).zeros, plan.window * plan.window * plan.elements)
 
 
 @inline
-def enter_tile(plan: Plan, sheets: Sheets, unit: Unit, pixel: int) -> Vector:
-    """Fill in the tile's mask and its offsets to the embeddings. Return its pixels' numbers."""
-    to_embeddings = advance(sheets.offsets, plan.window * plan.window * plan.elements)
-    for slot in range(plan.slots):
-        to_embeddings[slot] = plan.elements * plan.plane_stride + slot * LANES - plan.halo - pixel
+def clear_gradient(plan: Plan, planes: Pointer) -> None:
+    for d in range(plan.channels):
+        stay_rolled()
+        clear(embeddings_in(plan, plane_at(plan, planes, d, 0)), plan.slots)
+        for m in range(plan.elements):
+            stay_rolled()
+            clear_plane(plane_at(plan, planes, d, m), 0, plan.span + 2 * plan.halo)
 
-    radius, size = plan.window // 2, plan.height * plan.width
-    pixels = lane_numbers() + (unit.start + pixel)
-    x = lane_numbers() + (unit.start + pixel) % plan.width
-    for _ in range((LANES - 2) // plan.width + 1):  # the lanes may run over several rows
+
+@inline
+def store_gradients(plan: Plan, tensors: Tensors, scratch: Pointer, span: Span) -> None:
+    for part in range(3):
         stay_rolled()
-        x = where(x < plan.width, x, x - plan.width)
-    for dy in range(plan.window):
-        stay_rolled()
-        # Lanes past the map's end keep every row, so that their softmax stays finite.
-        target = pixels + (dy - radius) * plan.width
-        row = where((pixels < size) & ((target < 0) | (target >= size)), -inf, 0.0)
-        for dx in range(plan.window):
-            outside = (x < radius - dx) | (x >= plan.width + radius - dx)
-            sheets.mask[dy * plan.window + dx] = where(outside, -inf, row)
-    return pixels
+        maps = maps_in(plan, span, tensors.grad_qkv, 3 * span.image + part, plan.elements)
+        factor = (plan.scale, LN_2, 1.0)[part]  # the keys' was summed from the scaled queries
+        shared = part != QUERY and plan.spans > 1
+        store_span(plan, span, planes_in(plan, scratch, GRAD_QUERY + part), maps, factor, shared)
+    share = advance(tensors.grad_embeddings, span.number * plan.slots * plan.channels)
+    gradient = embeddings_in(plan, planes_in(plan, scratch, GRAD_KEY))
+    for slot in range(plan.slots):
+        for d in range(plan.channels):
+            stay_rolled()
+            share[slot * plan.channels + d] = sum_lanes(gradient[d, slot]) * LN_2
 
 
 @program
-def attend(plan: Plan, tensors: Tensors, scratch: Pointer, number: int) -> None:
-    unit, sheets = find_unit(plan, number), sheets_in(plan, scratch)
+def attend(plan: Plan, tensors: Tensors, scratch: Pointer, unit: int) -> None:
+    span, sheets = find_span(plan, unit), sheets_in(plan, scratch)
     query, key = planes_in(plan, scratch, QUERY), planes_in(plan, scratch, KEY)
     value, out = planes_in(plan, scratch, VALUE), planes_in(plan, scratch, OUT)
-    enter_unit(plan, tensors, scratch, unit)
+    load_inputs(plan, tensors, scratch, span)
 
-    for p in range(0, unit.stop - unit.start, LANES):
-        pixels = enter_tile(plan, sheets, unit, p)
-        window_dot(
-            plan.keyed,
-            sheets.scores,
-            tile_at(plan, query, p),
-            window_at(plan, key, p),
-            sheets.offsets,
-        )
-        softmax_forward(plan, tensors, sheets, unit.image * plan.heads + unit.head, pixels)
-        window_sum(
-            plan.valued,
-            tile_at(plan, out, p),
-            sheets.weights,
-            window_at(plan, value, p),
-            sheets.offsets,
-        )
+    for p in range(0, span.stop - span.start, LANES):
+        tile = enter_tile(plan, sheets, span, p)
+        keys = Window(window_at(plan, key, p), sheets.offsets, tile.entries + plan.slots)
+        values = Window(window_at(plan, value, p), sheets.offsets, tile.entries)
+        window_dot(plan.keyed, sheets.scores, tile_at(plan, query, p), keys)
+        softmax_forward(plan, tensors, sheets, tile)
+        window_sum(plan.valued, tile_at(plan, out, p), sheets.weights, values)
 
-    store_span(plan, unit, out, tensors.out, unit.image, plan.outputs, plan.kept_scale, False)
+    maps = maps_in(plan, span, tensors.out, span.image, plan.outputs)
+    store_span(plan, span, out, maps, plan.kept_scale, False)
 
 
 @program
-def attend_backward(plan: Plan, tensors: Tensors, scratch: Pointer, number: int) -> None:
-    unit, sheets = find_unit(plan, number), sheets_in(plan, scratch)
+def attend_backward(plan: Plan, tensors: Tensors, scratch: Pointer, unit: int) -> None:
+    span, sheets = find_span(plan, unit), sheets_in(plan, scratch)
     query, grad_query = planes_in(plan, scratch, QUERY), planes_in(plan, scratch, GRAD_QUERY)
     key, grad_key = planes_in(plan, scratch, KEY), planes_in(plan, scratch, GRAD_KEY)
     value, grad_value = planes_in(plan, scratch, VALUE), planes_in(plan, scratch, GRAD_VALUE)
     grad_out = planes_in(plan, scratch, OUT)
-    enter_unit(plan, tensors, scratch, unit)
-    load_span(plan, unit, grad_out, tensors.out, unit.image, plan.outputs, plan.kept_scale)
-    for d in range(2 * plan.channels):  # the keys' gradient, then the values'
-        channel = advance(grad_key, d * plan.channel_stride)
-        clear(embeddings_in(plan, channel), plan.slots)
-        for m in range(plan.elements):
-            stay_rolled()
-            clear(grid(advance(channel, m * plan.plane_stride), 0, LANES), used_vectors(plan))
+    load_inputs(plan, tensors, scratch, span)
+    maps = maps_in(plan, span, tensors.out, span.image, plan.outputs)
+    load_span(plan, span, grad_out, maps, plan.kept_scale)
+    clear_gradient(plan, grad_key)
+    clear_gradient(plan, grad_value)
 
-    plane, offsets = unit.image * plan.heads + unit.head, sheets.offsets
-    for p in range(0, unit.stop - unit.start, LANES):
-        pixels = enter_tile(plan, sheets, unit, p)
+    for p in range(0, span.stop - span.start, LANES):
+        tile = enter_tile(plan, sheets, span, p)
         queries, grad_outs = tile_at(plan, query, p), tile_at(plan, grad_out, p)
-        keys = window_at(plan, key, p)
-        window_dot(plan.keyed, sheets.scores, queries, keys, offsets)
-        window_dot(plan.valued, sheets.grad_weights, grad_outs, window_at(plan, value, p), offsets)
-        softmax_backward(plan, tensors, sheets, plane, pixels)
-        window_spread(
-            plan.valued, window_at(plan, grad_value, p), sheets.weights, grad_outs, offsets
-        )
-        window_spread(
-            plan.keyed, window_at(plan, grad_key, p), sheets.grad_scores, queries, offsets
-        )
-        window_sum(plan.keyed, tile_at(plan, grad_query, p), sheets.grad_scores, keys, offsets)
+        keys = Window(window_at(plan, key, p), sheets.offsets, tile.entries + plan.slots)
+        values = Window(window_at(plan, value, p), sheets.offsets, tile.entries)
+        grad_keys = Window(window_at(plan, grad_key, p), keys.offsets, keys.entries)
+        grad_values = Window(window_at(plan, grad_value, p), values.offsets, values.entries)
 
-    for part in range(3):
-        stay_rolled()
-        planes = planes_in(plan, scratch, GRAD_QUERY + part)
-        factor = (plan.scale, LN_2, 1.0)[part]  # the queries came in scaled, to base 2
-        shared = part != QUERY and plan.spans > 1
-        store_span(
-            plan,
-            unit,
-            planes,
-            tensors.grad_qkv,
-            3 * unit.image + part,
-            plan.elements,
-            factor,
-            shared,
-        )
-    share = advance(
-        tensors.grad_embeddings, (plane * plan.spans + unit.span) * plan.slots * plan.channels
-    )
-    for slot in range(plan.slots):
-        for d in range(plan.channels):
-            stay_rolled()
-            share[slot * plan.channels + d] = (
-                sum_lanes(embeddings_in(plan, grad_key)[d, slot]) * LN_2
-            )
+        window_dot(plan.keyed, sheets.scores, queries, keys)
+        window_dot(plan.valued, sheets.grad_weights, grad_outs, values)
+        softmax_backward(plan, tensors, sheets, tile)
+        window_spread(plan.valued, grad_values, sheets.weights, grad_outs)
+        window_spread(plan.keyed, grad_keys, sheets.grad_scores, queries)
+        window_sum(plan.keyed, tile_at(plan, grad_query, p), sheets.grad_scores, keys)
+
+    store_gradients(plan, tensors, scratch, span)

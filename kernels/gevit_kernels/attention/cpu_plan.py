@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     heads: int
     height: int
     width: int
+    pixels: int
     span: int  # pixels in a unit
     spans: int  # units in a map
     halo: int
@@ -64,6 +65,7 @@ def make_plan(problem: Problem) -> Plan:
     plane_stride = _odd_lines(capacity)
     planes = max(problem.elements, problem.outputs)
     entries = problem.taps * problem.elements
+    sizes = problem.channels, problem.elements, problem.window
     return Plan(
         channels=problem.channels,
         outputs=problem.outputs,
@@ -71,13 +73,14 @@ def make_plan(problem: Problem) -> Plan:
         window=problem.window,
         slots=problem.slots,
         dropout=int(problem.keys is not None),
-        keyed=make_stencil(problem.elements, entries + problem.slots, problem.channels),
-        valued=make_stencil(problem.outputs, entries, problem.channels),
+        keyed=make_stencil(problem.elements, *sizes, problem.slots),
+        valued=make_stencil(problem.outputs, *sizes, 0),
         sheet_rows=2 * (problem.elements + problem.outputs) + 10,  # see cpu_scratch.Sheets
         sheet_stride=_odd_lines((entries + problem.slots) * LANES),
         heads=problem.heads,
         height=problem.height,
         width=problem.width,
+        pixels=problem.pixels,
         span=span,
         spans=spans,
         halo=halo,

@@ -6,19 +6,25 @@ and keeps a block over the other two in registers. A last block that would overh
 """
 
 from functools import cache
+from math import gcd
 from typing import NamedTuple
 
 from gevit_kernels.cpu.jit import inline
 from gevit_kernels.cpu.launch import Constant
-from gevit_kernels.cpu.memory import Grid, Pointer, registers
+from gevit_kernels.cpu.memory import Grid, Pointer, registers, stay_rolled
 from gevit_kernels.cpu.vectors import REGISTERS
 
 
+class Window(NamedTuple):
+    planes: Grid
+    offsets: Pointer
+    entries: int
+
+
 class Stencil(NamedTuple):
-    """The sizes of i, j and d, and the register blocks."""
+    """The sizes of i and d, and the register blocks."""
 
     rows: Constant
-    entries: Constant
     channels: Constant
     block_rows: Constant
     dot_entries: Constant
@@ -28,17 +34,19 @@ class Stencil(NamedTuple):
 
 
 @cache
-def make_stencil(rows: int, entries: int, channels: int) -> Stencil:
-    block_rows, spread_entries = _block(rows, 4), min(entries, 2)
+def make_stencil(rows: int, channels: int, elements: int, window: int, slots: int) -> Stencil:
+    """For one or more rows of the window, of `elements` entries an offset, and `slots` more."""
+    block_rows = _block(rows, 4)
+    # It divides every count of entries, and a pair lies in two planes, so its sums cannot overlap.
+    spread_entries = gcd(2, elements, slots)
     return Stencil(
         rows,
-        entries,
         channels,
         block_rows,
-        dot_entries=_beside(block_rows, entries),
-        sum_channels=_beside(block_rows, channels),
+        dot_entries=min(_most_beside(block_rows), window * elements + slots),
+        sum_channels=_block(channels, _most_beside(block_rows)),
         spread_entries=spread_entries,
-        spread_channels=_beside(spread_entries, channels),
+        spread_channels=_block(channels, _most_beside(spread_entries)),
     )
 
 
@@ -48,17 +56,19 @@ def _block(count: int, largest: int) -> int:
     return min(sizes, key=lambda size: -(-count // size) * (size + 1))
 
 
-def _beside(side: int, count: int) -> int:
-    """The other side of a block of sums, leaving registers for the operands."""
+def _most_beside(side: int) -> int:
+    """The longest other side of a block of sums, leaving registers for the operands."""
     fitting = max((REGISTERS - 1 - side) // side, (REGISTERS - 1) // (side + 1))
-    return _block(count, min(fitting, 8))
+    return min(fitting, 8)
 
 
 @inline
-def window_dot(s: Stencil, weights: Grid, tile: Grid, planes: Grid, offsets: Pointer) -> None:
+def window_dot(s: Stencil, weights: Grid, tile: Grid, window: Window) -> None:
     """weights[i, j] = Σ_d tile[i, d] planes[d, j]"""
-    for entry in range(0, s.entries, s.dot_entries):
-        j0 = min(entry, s.entries - s.dot_entries)
+    planes, offsets, entries = window
+    for entry in range(0, entries, s.dot_entries):
+        stay_rolled()
+        j0 = min(entry, entries - s.dot_entries)
         for row in range(0, s.rows, s.block_rows):
             i0 = min(row, s.rows - s.block_rows)
             sums = registers(s.block_rows, s.dot_entries)
@@ -72,14 +82,16 @@ def window_dot(s: Stencil, weights: Grid, tile: Grid, planes: Grid, offsets: Poi
 
 
 @inline
-def window_sum(s: Stencil, tile: Grid, weights: Grid, planes: Grid, offsets: Pointer) -> None:
+def window_sum(s: Stencil, tile: Grid, weights: Grid, window: Window) -> None:
     """tile[i, d] = Σ_j weights[i, j] planes[d, j]"""
+    planes, offsets, entries = window
     for row in range(0, s.rows, s.block_rows):
         i0 = min(row, s.rows - s.block_rows)
         for channel in range(0, s.channels, s.sum_channels):
             d0 = min(channel, s.channels - s.sum_channels)
             sums = registers(s.block_rows, s.sum_channels)
-            for j in range(s.entries):
+            for j in range(entries):
+                stay_rolled()
                 for i in range(s.block_rows):
                     for d in range(s.sum_channels):
                         sums[i, d] += weights[i0 + i, j] * planes[d0 + d, offsets[j]]
@@ -89,19 +101,23 @@ def window_sum(s: Stencil, tile: Grid, weights: Grid, planes: Grid, offsets: Poi
 
 
 @inline
-def window_spread(s: Stencil, planes: Grid, weights: Grid, tile: Grid, offsets: Pointer) -> None:
+def window_spread(s: Stencil, window: Window, weights: Grid, tile: Grid) -> None:
     """planes[d, j] += Σ_i weights[i, j] tile[i, d]"""
-    for entry in range(0, s.entries, s.spread_entries):
-        j0 = min(entry, s.entries - s.spread_entries)
+    planes, offsets, entries = window
+    for j0 in range(0, entries, s.spread_entries):
+        stay_rolled()
         for channel in range(0, s.channels, s.spread_channels):
             d0 = min(channel, s.channels - s.spread_channels)
             sums = registers(s.spread_entries, s.spread_channels)
+            places = offsets[j0], offsets[j0 + s.spread_entries - 1]
+            for j in range(s.spread_entries):
+                for d in range(s.spread_channels):
+                    sums[j, d] = planes[d0 + d, places[j]]
             for i in range(s.rows):
                 for d in range(s.spread_channels):
                     for j in range(s.spread_entries):
                         sums[j, d] += weights[i, j0 + j] * tile[i, d0 + d]
             for j in range(s.spread_entries):
-                offset = offsets[j0 + j]
                 for d in range(s.spread_channels):
-                    if j0 + j >= entry and d0 + d >= channel:  # not what a moved block repeats
-                        planes[d0 + d, offset] += sums[j, d]
+                    if d0 + d >= channel:  # not what a moved block repeats
+                        planes[d0 + d, places[j]] = sums[j, d]

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Runs every GPU test and benchmark, and writes the results to a folder. It needs no network, and
+# the package need not be installed.
+set -uo pipefail
+out=$(realpath -m "${1:-benchmarks/results}")
+cd "$(dirname "$0")/.." && mkdir -p "$out" || exit
+export PYTHONPATH="$PWD:$PWD/kernels"
+python3 -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA device"' || exit
+
+python3 -m pytest tests -q -n 8 -k '(triton or cuda) and not test_triton_builds' --junitxml "$out/gpu-tests.xml"
+tests=$?
+python3 -m pytest benchmarks -q --benchmark-only --full --results "$out/gpu.json" && exit "$tests"

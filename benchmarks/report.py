@@ -1,0 +1,145 @@
+"""Writes docs/performance.md and its chart from the saved results: python -m benchmarks.report"""
+
+import json
+from collections import defaultdict
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+DOCS = FOLDER.parent / "docs"
+STEP = "training step"
+CHARTED = 8  # the first workloads
+
+
+def by_workload(records, mode):
+    workloads = defaultdict(dict)
+    for record in records:
+        if record.get("mode") == mode:
+            workloads[record["name"]][record["implementation"]] = record
+    return {name: runs for name, runs in workloads.items() if {"fused", "eager"} <= runs.keys()}
+
+
+def ratio(runs, slow="eager", fast="fused"):
+    return runs[slow]["seconds"] / runs[fast]["seconds"]
+
+
+def milliseconds(record):
+    value = 1000 * record["seconds"]
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def mebibytes(count):
+    return f"{count / 2**20:,.{0 if count > 10 * 2**20 else 1}f}"
+
+
+def ratio_table(records, mode):
+    """A header and rows of text. Columns that no workload fills are left out."""
+    peaks = [r["multiply_adds"] / r["seconds"] for r in records if r["name"] == "matrix product"]
+    rows = []
+    for name, runs in by_workload(records, mode).items():
+        fused, eager = runs["fused"], runs["eager"]
+        row = {
+            "Work": name,
+            "Batch": str(fused["batch"]),
+            "Fused, ms": milliseconds(fused),
+            "Eager, ms": milliseconds(eager),
+            "Gain": f"{ratio(runs):.1f}x",
+            "Fused, MiB": mebibytes(fused["peak_bytes"]),
+            "Eager, MiB": mebibytes(eager["peak_bytes"]),
+        }
+        if "torch.compile" in runs:
+            row["Gain on torch.compile"] = f"{ratio(runs, slow='torch.compile'):.1f}x"
+        if "fused, CUDA graph" in runs:
+            row["Gain as a CUDA graph"] = f"{ratio(runs, fast='fused, CUDA graph'):.1f}x"
+        if peaks and "multiply_adds" in fused:
+            row["Share of limit"] = f"{fused['multiply_adds'] / fused['seconds'] / peaks[0]:.0%}"
+        rows.append(row)
+    header = list(dict.fromkeys(column for row in rows for column in row))
+    return [header, *([row.get(column, "") for column in header] for row in rows)]
+
+
+def smallest_gains(records):
+    cases = [
+        (name, mode, runs)
+        for mode in ("forward", STEP)
+        for name, runs in by_workload(records, mode).items()
+    ]
+    table = [["Work", "Pass", "Gain", "Fused time over its projections' time"]]
+    for name, mode, runs in sorted(cases, key=lambda case: ratio(case[2]))[:6]:
+        share = f"{ratio(runs, 'fused', 'projections'):.1f}" if "projections" in runs else ""
+        table.append([name, mode, f"{ratio(runs):.1f}x", share])
+    return table
+
+
+def process_table(records, cold):
+    rows = [r for r in records if r.get("cold") is cold]
+    if cold:
+        return [["Preset", "First step, s"], *([r["name"], f"{r['first_step']:.0f}"] for r in rows)]
+    return [
+        ["Work", "Parameters", "Step, s", "Whole process, MiB"],
+        *(
+            [r["name"], f"{r['parameters']:,}", f"{r['step']:.2f}", mebibytes(r["process_bytes"])]
+            for r in rows
+        ),
+    ]
+
+
+def markdown(table):
+    header, *rows = table
+    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def section(results):
+    records = results["records"]
+    versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
+    peak = next(r for r in records if r["name"] == "matrix product")
+    parts = {
+        "Training step": ratio_table(records, STEP),
+        "Forward": ratio_table(records, "forward"),
+        "Where the gain is smallest": smallest_gains(records),
+        "Large inputs": process_table(records, cold=False),
+        "Compiling": process_table(records, cold=True),
+    }
+    return "\n\n".join(
+        [
+            f"## {results['hardware']}",
+            f"With {versions}. The limit is {peak['multiply_adds'] / peak['seconds'] / 1e9:,.0f} "
+            "billion multiply-adds a second.",
+            *(f"### {title}\n\n{markdown(table)}" for title, table in parts.items()),
+        ]
+    )
+
+
+def saved_results():
+    return [json.loads(path.read_text()) for path in sorted((FOLDER / "results").glob("*.json"))]
+
+
+def page(all_results):
+    sections = [section(results) for results in all_results]
+    if not any(results["device"] == "cuda" for results in all_results):
+        sections.append(
+            "## GPU\n\n**Not yet measured.** The Triton kernels pass in Triton's interpreter and "
+            "compile for sm_80 and sm_90\nwithout spilling registers, but they have not run on a GPU."
+        )
+    return (FOLDER / "method.md").read_text() + "\n" + "\n\n".join(sections) + "\n"
+
+
+def draw_chart(all_results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3 * len(all_results)), layout="constrained")
+    panels = figure.subplots(len(all_results), squeeze=False)[:, 0]
+    for axes, results in zip(panels, all_results, strict=True):
+        gains = {name: ratio(runs) for name, runs in by_workload(results["records"], STEP).items()}
+        names = list(gains)[:CHARTED]
+        axes.bar_label(axes.barh(names, [gains[name] for name in names]), fmt="%.0fx", padding=3)
+        axes.invert_yaxis()
+        axes.set_title(
+            f"Training step: times faster than eager PyTorch\n{results['hardware']}", size=10
+        )
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    (DOCS / "performance.md").write_text(page(saved_results()))
+    draw_chart(saved_results(), DOCS / "speed.png")
