@@ -118,7 +118,7 @@ def page(all_results):
     if not any(results["device"] == "cuda" for results in all_results):
         sections.append(
             "## GPU\n\n**Not yet measured.** The Triton kernels pass in Triton's interpreter and "
-            "compile for sm_80 and sm_90\nwithout spilling registers, but they have not run on a GPU."
+            "compile for sm_80 and sm_90\nwithout spilling registers, but have not run on a GPU."
         )
     return (FOLDER / "method.md").read_text() + "\n" + "\n\n".join(sections) + "\n"
 

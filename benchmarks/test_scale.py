@@ -28,7 +28,8 @@ if DEVICE.type == "cuda":
 else:
     peak = 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 parameters = sum(parameter.numel() for parameter in module.parameters())
-print(json.dumps(dict(first_step=seconds[0], step=min(seconds), process_bytes=peak, parameters=parameters)))
+times = dict(first_step=seconds[0], step=min(seconds))
+print(json.dumps(dict(times, process_bytes=peak, parameters=parameters)))
 """
 LARGE = {
     "D4 layer, 64x64": 'Layer("D4", batch=1, side=64)',

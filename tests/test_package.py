@@ -28,3 +28,12 @@ def test_help_does_not_import_torch():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "train" in result.stdout
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/layers-and-models.md"])
+def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
