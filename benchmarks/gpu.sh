@@ -7,6 +7,7 @@ cd "$(dirname "$0")/.." && mkdir -p "$out" || exit
 export PYTHONPATH="$PWD:$PWD/kernels"
 python3 -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA device"' || exit
 
-python3 -m pytest tests -q -n 8 -k '(triton or cuda) and not test_triton_builds' --junitxml "$out/gpu-tests.xml"
+on_gpu='(triton or cuda or test_train_learns) and not test_triton_builds'
+python3 -m pytest tests -q -n 8 -k "$on_gpu" --junitxml "$out/gpu-tests.xml"
 tests=$?
 python3 -m pytest benchmarks -q --benchmark-only --full --results "$out/gpu.json" && exit "$tests"

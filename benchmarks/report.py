@@ -118,7 +118,9 @@ def page(all_results):
     if not any(results["device"] == "cuda" for results in all_results):
         sections.append(
             "## GPU\n\n**Not yet measured.** The Triton kernels pass in Triton's interpreter and "
-            "compile for sm_80 and sm_90\nwithout spilling registers, but have not run on a GPU."
+            "compile for sm_80 and sm_90\nwith no spills at the presets' shapes, but have not run "
+            "on a GPU. Their scratch is sized for\nspeed: by its allocations, the headline layer "
+            "needs about a fifth of eager's memory."
         )
     return (FOLDER / "method.md").read_text() + "\n" + "\n\n".join(sections) + "\n"
 

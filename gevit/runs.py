@@ -36,7 +36,9 @@ def run_training(
         (out / METRICS_FILE).unlink(missing_ok=True)  # an overwritten run's
 
     started = time.perf_counter()
-    history = fit(model, data, recipe, progress, save_best)
+    backend = model.lifting_self_attention.backend
+    on_cpu = backend == "numba" or not torch.cuda.is_available()  # no other device has kernels
+    history = fit(model, data, recipe, progress, save_best, on_cpu)
     device = next(model.parameters()).device
     test_accuracy = accuracy(model, data.test, recipe.batch_size)
     images, _ = batch_on(device, data.test[: recipe.batch_size])
@@ -47,7 +49,7 @@ def run_training(
         "validation_accuracy": max(epoch.validation_accuracy for epoch in history),
         "quarter_turn_error": float((turned - upright).norm() / upright.norm()),
         "seconds": time.perf_counter() - started,
-        "backend": choose_backend(model.lifting_self_attention.backend, device, images.dtype),
+        "backend": choose_backend(backend, device, images.dtype),
         "device": str(device),
         "examples": {name: len(getattr(data, name)) for name in ("train", "validation", "test")},
         "model": asdict(model.config),

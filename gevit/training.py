@@ -36,13 +36,18 @@ class Epoch:
 
 
 def fit(
-    model: nn.Module, data: Splits, recipe: Recipe, progress: Progress, on_best: Callable[[], None]
+    model: nn.Module,
+    data: Splits,
+    recipe: Recipe,
+    progress: Progress,
+    on_best: Callable[[], None],
+    on_cpu: bool,
 ) -> list[Epoch]:
     """Train `model`, and leave it with the weights that did best on the validation split.
 
     `on_best` is called whenever the model has just beaten its earlier epochs.
     """
-    accelerator = Accelerator()
+    accelerator = Accelerator(cpu=on_cpu)
     model.to(accelerator.device)
     steps = recipe.epochs * math.ceil(len(data.train) / recipe.batch_size)
     optimizer = MuonAndAdamW(model, recipe.learning_rate, recipe.weight_decay, steps)

@@ -109,6 +109,7 @@ class LocalAttention(nn.Module):
         self.get_parameter("value.bias").zero_()
         self.get_parameter("wout.bias").zero_()
 
+    @torch.inference_mode(False)  # training may follow a load in inference mode
     def index_tables(self) -> None:
         """Turn the published tables into the operator's: distinct coordinates, and their slots."""
         rows, row_slots = distinct_coordinates(self.row_indices)
@@ -126,7 +127,11 @@ class LocalAttention(nn.Module):
             "group_slots": group_slots,
         }
         for name, table in derived.items():
-            self.register_buffer(name, table, persistent=False)
+            old = getattr(self, name, None)
+            if old is not None and _layout(old) == _layout(table) and not old.is_inference():
+                old.copy_(table)  # a captured CUDA graph holds its address
+            else:
+                self.register_buffer(name, table, persistent=False)
 
     def has_equivariant_tables(self) -> bool:
         elements = None if self.lifts else self.g_indices
@@ -174,6 +179,12 @@ class LocalAttention(nn.Module):
         """Projection [3, D, heads, C + 1], embeddings [heads, slots, D], readout [C', D, heads]."""
         heads = self.mid_channels, self.num_heads
         layers: list[Any] = [self.query, self.key, self.value]
+        for layer in (*layers, self.wout):
+            if not isinstance(layer, nn.Conv2d | nn.Conv3d) or "weight" in layer.__dict__:
+                raise TypeError(
+                    f"{type(self).__name__} reads its projections' weights without calling them, "
+                    "so it would bypass a wrapper or a weight hook; use torch.nn.utils.parametrize"
+                )
         weights = torch.stack([layer.weight for layer in layers]).flatten(2)
         biases = torch.stack([layer.bias for layer in layers]).unsqueeze(2)
         # Each embedding meets its own share of the query's channels.
@@ -224,6 +235,10 @@ class FusedGroupAttention(LocalAttention):
 
     lifts = False
     dropout_name = "attention_dropout"
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _autocast_device(x: Tensor) -> str:

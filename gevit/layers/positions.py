@@ -12,6 +12,7 @@ from gevit.layers.basic import NORM_EPS, Norm
 
 HIDDEN = 16
 COORDINATE_NOISE = 1e-6  # published tables hold values such as 6e-17 for 0
+COORDINATE_ROUNDING = 0.01  # tables saved in bfloat16 are this far off, and still equivariant
 
 
 class NotEquivariantWarning(UserWarning):
@@ -50,11 +51,10 @@ def tables_are_equivariant(
 ) -> bool:
     """Whether the coordinates turn with the group, and `elements[v, g, m]` stays the same when one
     element multiplies all three."""
-    tolerance = max(COORDINATE_NOISE, 2 * torch.finfo(rows.dtype).eps)
     for table, expected in zip(
         (rows, columns), group.window_coordinates(rows.shape[-1]), strict=True
     ):
-        if not torch.allclose(table.cpu().double(), expected, rtol=0, atol=tolerance):
+        if not torch.allclose(table.cpu().double(), expected, rtol=0, atol=COORDINATE_ROUNDING):
             return False
     if elements is None:
         return True

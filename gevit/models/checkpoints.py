@@ -25,6 +25,8 @@ class Checkpoint:
 
 def save_model(model: GEViT, path: str | Path) -> None:
     """Write the weights and the whole config to one safetensors file."""
+    if not _is_safetensors(Path(path)):
+        raise ValueError(f"the name of a model file must end in .safetensors, unlike {path}")
     header = {
         "format_version": FORMAT_VERSION,
         "architecture": "gevit",
@@ -43,7 +45,11 @@ def load_model(path: str | Path, *, backend: str = "auto") -> GEViT:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    return _read_saved(path) if path.suffix.lower() == ".safetensors" else _read_state_dict(path)
+    return _read_saved(path) if _is_safetensors(path) else _read_state_dict(path)
+
+
+def _is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() == ".safetensors"
 
 
 def _read_saved(path: Path) -> Checkpoint:
@@ -72,7 +78,10 @@ def _read_state_dict(path: Path) -> Checkpoint:
     with path.open("rb") as file:
         try:
             saved = torch.load(file, map_location="cpu", weights_only=True)
-            state = {name.removeprefix("module."): tensor for name, tensor in saved.items()}
+            state = {
+                re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor
+                for name, tensor in saved.items()
+            }
             size, parameters = state["group._elements"].shape
             (head,) = (name for name in state if re.fullmatch(r"transformer\.\d+\.weight", name))
             settings = {
@@ -80,6 +89,9 @@ def _read_state_dict(path: Path) -> Checkpoint:
                 "window": state["lifting_self_attention.row_indices"].shape[-1],
                 "num_classes": len(state[head]),
             }
+            for name in "mean", "std":
+                if f"standardise.{name}" in state:
+                    settings[name] = tuple(state[f"standardise.{name}"].flatten().tolist())
         except (
             pickle.UnpicklingError,
             AttributeError,

@@ -36,14 +36,15 @@ def create_model(
         "num_classes": num_classes,
     }
     asked: dict[str, Any] = {field: value for field, value in named.items() if value is not None}
+    asked["preset"] = name
     if checkpoint is None:
         return GEViT(replace(PRESETS[name], **asked, **overrides), backend)
 
     saved = read_checkpoint(Path(checkpoint))
     for field, value in asked.items():
-        if value != saved.settings[field]:
+        if saved.settings.get(field) not in (None, value):
             raise ValueError(f"{checkpoint} has {field}={saved.settings[field]!r}, not {value!r}")
-    model = GEViT(replace(PRESETS[name], **saved.settings | overrides), backend)
+    model = GEViT(replace(PRESETS[name], **saved.settings | asked | overrides), backend)
     try:
         model.load_state_dict(saved.state)
     except RuntimeError as error:

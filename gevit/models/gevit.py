@@ -22,6 +22,7 @@ class GEViTConfig:
     channels: int  # after lifting
     growth: tuple[int, ...]  # for each stage, the factor by which its first block widens
     crops: tuple[tuple[int, ...], ...]  # for each stage, the margin that each block cuts off
+    preset: str | None = None  # the one that it was derived from
     group: str = "C4"
     window: int = 5
     num_classes: int = 10
@@ -91,7 +92,9 @@ class GEViT(nn.Module):
         self.config = config
         self.group = GroupState(Group(config.group))
         channels, dropout = config.channels, _dropout_class(backend)
-        self.standardise = Standardise(config.mean, config.std) if config.mean else nn.Identity()
+        self.standardise = (
+            Standardise(config.mean, config.std) if config.mean or config.std else nn.Identity()
+        )
         self.input_dropout = dropout(config.input_dropout)
         self.lifting_self_attention = FusedLiftingAttention(
             config.group,

@@ -4,6 +4,7 @@ import importlib.util
 import os
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 BACKENDS = ("auto", "numba", "triton", "reference")
 FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -25,6 +26,11 @@ def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> st
     if backend != "reference" and (obstacle := _obstacle(backend, device, dtype)):
         raise ValueError(f"the {backend} backend {obstacle}; backend='auto' picks one that fits")
     return backend
+
+
+def has_tangent(*tensors: torch.Tensor) -> bool:
+    """Whether forward-mode differentiation is passing through any of these."""
+    return any(unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
 def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:

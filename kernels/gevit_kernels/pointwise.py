@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gevit_kernels.backends import has_tangent
 from gevit_kernels.pages import LARGE_BYTES, empty_floats
 
 
@@ -23,6 +24,7 @@ def mix_channels(weight: Tensor, maps: Tensor, bias: Tensor | None = None) -> Te
 def _gains_from_huge_pages(weight: Tensor, flat: Tensor) -> bool:
     return (
         not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"))
+        and not (torch._C._are_functorch_transforms_active() or has_tangent(weight, flat))
         and type(flat) is Tensor
         and flat.is_cpu
         and flat.dtype == torch.float32

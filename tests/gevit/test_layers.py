@@ -158,6 +158,43 @@ def test_one_load_warns_once_and_keeps_the_table():
         model.load_state_dict(state)
 
 
+def test_loading_keeps_the_tables_in_place_and_trainable():
+    layer, x = small_layer()
+    addresses = [buffer.data_ptr() for buffer in layer.buffers()]
+    with torch.inference_mode():
+        layer.load_state_dict(layer.state_dict())
+    assert [buffer.data_ptr() for buffer in layer.buffers()] == addresses
+    assert step(layer, layer, x)[1].any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_tables_saved_in_half_precision_are_still_equivariant():
+    saved, layer = (FusedGroupAttention("C8", 2, 3, 2, 1, 7) for _ in "12")
+    layer.load_state_dict(saved.bfloat16().state_dict())
+    assert layer.has_equivariant_tables()
+
+
+def test_forward_mode_works_on_the_reference_and_is_refused_elsewhere():
+    layer, _ = small_layer("reference")
+    x, tangent = torch.randn(2, 1, 4, 2, 180, 180)  # large enough for mix_channels' own path
+    out, derivative = torch.func.jvp(layer, (x,), (tangent,))
+    gradient = torch.func.grad(lambda x: layer(x).square().sum())(x)
+    assert error((2 * out * derivative).sum(), (gradient * tangent).sum()) < 1e-3
+    layer.backend = "auto"
+    with pytest.raises(NotImplementedError, match="use backend='reference'"):
+        torch.func.jvp(layer, (x,), (tangent,))
+
+
+def test_parametrizations_train_and_weight_hooks_are_refused():
+    layer, x = small_layer()
+    nn.utils.parametrizations.spectral_norm(layer.query)
+    layer(x).square().sum().backward()
+    assert layer.query.parametrizations.weight.original.grad.any()
+    nn.utils.spectral_norm(layer.key)
+    with pytest.raises(TypeError, match="would bypass a wrapper or a weight hook"):
+        layer(x)
+
+
 def test_builds_on_the_meta_device():
     layer, x = small_layer()
     with torch.device("meta"):

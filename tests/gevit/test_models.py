@@ -100,6 +100,10 @@ def test_a_saved_model_opens_whole(tmp_path):
         assert loaded.config == model.config
         assert all(map(torch.equal, loaded.state_dict().values(), model.state_dict().values()))
     assert list(tmp_path.iterdir()) == [path]
+    with pytest.raises(ValueError, match="has preset='gevit_small', not 'gevit_pcam'"):
+        create_model("gevit_pcam", checkpoint=path)
+    with pytest.raises(ValueError, match=r"must end in \.safetensors"):
+        save_model(model, tmp_path / "model.pt")
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
@@ -116,8 +120,12 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
 
 
 def test_a_state_dict_tells_its_own_settings(tmp_path):
-    path, model = tmp_path / "model.pt", create_model("gevit_rotmnist", "D2", 3, 7)
-    torch.save(dict(sorted(model.state_dict().items(), reverse=True)), path)
+    path, model = (
+        tmp_path / "model.pt",
+        create_model("gevit_rotmnist", "D2", 3, 7, mean=(0.25,), std=(0.5,)),
+    )
+    state = sorted(model.state_dict().items(), reverse=True)
+    torch.save({f"_orig_mod.module.{name}": tensor for name, tensor in state}, path)
     assert create_model("gevit_rotmnist", checkpoint=path).config == model.config
     with pytest.raises(ValueError, match="has group='D2', not 'C4'"):
         create_model("gevit_rotmnist", "C4", checkpoint=path)

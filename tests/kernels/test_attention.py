@@ -1,3 +1,5 @@
+import os
+import sys
 from dataclasses import replace
 
 import pytest
@@ -61,8 +63,9 @@ def test_numba_matches_at_any_size(batch, heads, height, width, spread):
     assert_matches(run(inputs, "numba"), oracle(inputs))
 
 
-def test_numba_matches_on_a_wide_map():
-    inputs = Case(heads=1, height=9, width=601).inputs()
+@pytest.mark.parametrize(("height", "width"), [(9, 601), (1, 5000)])
+def test_numba_matches_on_a_wide_map(height, width):
+    inputs = Case(heads=1, height=height, width=width).inputs()
     assert_matches(run(inputs, "numba"), oracle(inputs))
 
 
@@ -70,6 +73,7 @@ def test_numba_matches_on_a_wide_map():
 @pytest.mark.parametrize("scratch", [600, 3000])
 def test_triton_matches_in_chunks_of_pixels_and_of_planes(monkeypatch, scratch):
     monkeypatch.setattr("gevit_kernels.attention.gpu_launch.SCRATCH_FLOATS", scratch)
+    monkeypatch.setattr("gevit_kernels.attention.gpu.ONE_HOT_FLOATS", 300)
     inputs = Case(batch=1 if scratch == 600 else 3, heads=1).inputs("triton")
     assert_matches(run(inputs, "triton"), oracle(inputs))
 
@@ -117,8 +121,11 @@ def test_a_nan_shows_in_its_own_image(backend, part):
 
 @pytest.mark.parametrize("backend", FUSED)
 def test_gradients_repeat_bit_for_bit(backend):
-    large = device_for(backend) == "cuda" or backend == "numba"
-    inputs = (Case(batch=3, height=45, width=37) if large else Case()).inputs(backend)
+    torch.use_deterministic_algorithms(False)  # it must hold without torch's help
+    case = Case(batch=3, height=45, width=37) if backend == "numba" else Case()
+    if device_for(backend) == "cuda":
+        case = Case(batch=3, elements=8, outputs=8, window=5, height=45, width=37)
+    inputs = case.inputs(backend)
     results, threads = [], torch.get_num_threads()
     for count in (1, 5):
         torch.set_num_threads(count)
@@ -126,6 +133,19 @@ def test_gradients_repeat_bit_for_bit(backend):
         results.append(run(inputs, backend, rate=0.2))
     torch.set_num_threads(threads)
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux"
+    or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 20 * 2**30,
+    reason="needs Linux and 20 GiB of memory",
+)
+def test_numba_offsets_past_32_bits():
+    torch.use_deterministic_algorithms(False)  # pages that are only read then take no memory
+    one, *rest = (t.detach() for t in Case(elements=1, outputs=1, window=1, width=999).inputs())
+    many = torch.empty(2**31 // one.numel() + 2, *one.shape[1:])
+    many[-1:] = one
+    assert torch.equal(local_attention(many, *rest, scale=SCALE)[-1:], one[:, 2])
 
 
 @needs_cuda

@@ -1,6 +1,5 @@
 """Threads, forks, the disk cache, and other vector widths."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -75,17 +74,25 @@ def test_calls_from_several_threads_agree():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forking is safe on Linux only")
 def test_works_after_a_fork():
-    from gevit_kernels import local_attention
+    code = """
+import multiprocessing, torch
+from tests.kernels.cases import Case, local_attention
+torch.set_num_threads(2)
+torch.ones(10**6).sum()  # starts OpenMP's threads, which the child will lack
+inputs = [t.detach() for t in Case(height=20, width=20).inputs()]
+def attend():
+    return local_attention(*inputs, scale=1.0).tolist()
+for _ in range(2):  # before this process has used the kernels, and after
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(attend).get(120) == attend()
+print("done")
+"""
+    assert "done" in python(code)
 
-    inputs = [t.detach() for t in Case(height=20, width=20).inputs()]
-    expected = local_attention(*inputs, scale=1.0)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: sys.exit(not torch.equal(local_attention(*inputs, scale=1.0), expected)),
-        daemon=True,
-    )
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
+
+def test_works_with_nowhere_to_cache():
+    code = "import numba.core.caching as caching; caching.CacheImpl._locator_classes = []\n"
+    assert "set NUMBA_CACHE_DIR" in python(code + STEP)
 
 
 def test_leaves_the_callers_settings_alone():

@@ -15,9 +15,10 @@ PRESETS = [
     {"elements": 1, "outputs": 2, "channels": 4},
     *({"elements": 4, "channels": channels} for channels in (10, 12, 24, 48)),
     *({"elements": 2, "channels": channels} for channels in (48, 96)),
-    {"elements": 8, "channels": 10},
+    *({"elements": 4, "channels": channels, "dropout": 0} for channels in (8, 16)),
 ]
 OTHERS = [
+    {"elements": 8, "channels": 10},
     {"elements": 4, "channels": 10, "dtype": "bfloat16", "dropout": 0},
     {"elements": 12, "channels": 10, "dtype": "float16"},
     {"elements": 16, "channels": 10, "side": 128},  # in chunks of pixels
@@ -26,7 +27,7 @@ OTHERS = [
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("capability", "shapes"), [(80, PRESETS[::3]), (90, PRESETS + OTHERS)], ids=["sm_80", "sm_90"]
+    ("capability", "shapes"), [(80, PRESETS), (90, PRESETS + OTHERS)], ids=["sm_80", "sm_90"]
 )
 def test_kernels_compile_without_spills(capability, shapes):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

@@ -98,10 +98,10 @@ def make_plan(problem: Problem) -> Plan:
 
 def _capacity(halo: int) -> int:
     """The pixels that a scratch plane holds. A constant stride frees the stencils' address
-    registers, and coarse steps let one kernel serve most image sizes."""
+    registers, and doubling lets one kernel serve most image sizes."""
     capacity = 1024
     while capacity < 4 * halo + LANES:
-        capacity *= 4
+        capacity *= 2
     return capacity
 
 

@@ -108,7 +108,7 @@ def enter_tile(plan: Plan, sheets: Sheets, span: Span, pixel: int) -> Tile:
     top = bottom = first // plan.width
     while any_lane(x >= plan.width):  # the lanes may run over several rows
         x = where(x < plan.width, x, x - plan.width)
-        bottom += 1
+        bottom = min(bottom + 1, plan.height - 1)
     first_row, stop_row = max(radius - bottom, 0), min(plan.height + radius - top, plan.window)
 
     t = 0

@@ -22,6 +22,8 @@ from gevit_kernels.attention.gpu_launch import (
 )
 from gevit_kernels.attention.problem import Problem
 
+ONE_HOT_FLOATS = 2**23
+
 
 def forward(problem: Problem) -> Tensor:
     out = problem.qkv.new_empty(problem.out_shape)
@@ -111,14 +113,15 @@ def _position_vectors(problem: Problem, slots: Tensor) -> Tensor:
 
 
 def _grad_embeddings(problem: Problem, slots: Tensor, grad_positions: Tensor) -> Tensor:
-    """The transpose of `_position_vectors`. Unlike index_add, this one is deterministic."""
-    grad = grad_positions.unflatten(0, (problem.batch, problem.heads)).sum(0).permute(1, 2, 0, 3)
-    grad = grad.unflatten(1, (problem.outputs, -1))
-    grad = torch.cat([grad[:, :, : problem.taps], grad], dim=2).flatten(3)
-    grad = torch.ops.aten.embedding_dense_backward(grad, slots, problem.slots, -1, False)
-    return (
-        (grad * problem.scale)
-        .view(-1, problem.heads, problem.channels)
-        .transpose(0, 1)
-        .contiguous()
-    )
+    """The transpose of `_position_vectors`, as a product with a one-hot matrix: on CUDA, index_add
+    and an embedding's backward pass use atomics."""
+    grad = grad_positions.unflatten(0, (problem.batch, problem.heads)).sum(0)
+    grad = grad.unflatten(2, (problem.outputs, -1))
+    grad = torch.cat([grad[..., : problem.taps, :], grad], dim=3).flatten(1, 3)  # [heads, uses, D]
+    all_slots = torch.arange(problem.slots, device=slots.device)[:, None]
+    step = max(ONE_HOT_FLOATS // problem.slots, 1)
+    total = torch.zeros_like(problem.embeddings)
+    for uses, part in zip(slots.flatten().split(step), grad.split(step, dim=1), strict=True):
+        one_hot = (all_slots == uses).float().expand(problem.heads, -1, -1)
+        total.baddbmm_(one_hot, part, alpha=problem.scale)
+    return total

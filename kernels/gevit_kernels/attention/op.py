@@ -10,7 +10,7 @@ from gevit_kernels.attention import reference
 from gevit_kernels.attention.checks import check_dropout, check_tensors
 from gevit_kernels.attention.dropout import draw_keys
 from gevit_kernels.attention.problem import Problem
-from gevit_kernels.backends import choose_backend
+from gevit_kernels.backends import choose_backend, has_tangent
 
 # Imported on first use: each brings in a compiler.
 _MODULES = {"numba": "gevit_kernels.attention.cpu", "triton": "gevit_kernels.attention.gpu"}
@@ -41,7 +41,8 @@ def local_attention(
         qkv: [B, 3, D, heads, G, H, W]: queries, keys and values.
         embeddings: [heads, slots, D]: the distinct position vectors.
         window_slots: [2, V, K, K], int64: the row and the column slot of each offset. K is odd.
-        group_slots: [V, G, G], int64.
+        group_slots: [V, G, G], int64. Every slot must index `embeddings`. Triton does not check
+            this, since that would wait for the GPU.
         scale: multiplies the scores.
         dropout: the chance that an entry of P is dropped.
         backend: "auto", "numba", "triton" or "reference".
@@ -54,6 +55,10 @@ def local_attention(
     backend = choose_backend(backend, qkv.device, qkv.dtype)
     if backend == "reference":
         return reference.attention(qkv, embeddings, window_slots, group_slots, scale, dropout)
+    if has_tangent(qkv, embeddings):  # a custom op would drop it in silence
+        raise NotImplementedError(
+            f"the {backend} backend has no forward-mode derivative; use backend='reference'"
+        )
     columns = qkv.shape[4] * window_slots.shape[-1] ** 2
     keys = draw_keys(columns, qkv.device) if dropout else None
     return fused_forward(

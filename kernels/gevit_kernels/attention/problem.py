@@ -74,7 +74,8 @@ class Problem:
     @property
     def halo(self) -> int:
         """How far the window reaches along the flattened map."""
-        return self.window // 2 * (self.width + 1)
+        radius = self.window // 2
+        return min(radius, self.height - 1) * self.width + radius
 
     @property
     def log2_scale(self) -> float:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 
 def unfold(maps: Tensor, window: int) -> Tensor:
-    """[..., H, W] -> [..., window², H, W]: each pixel's neighbours, with zeros outside."""
-    patches = F.unfold(maps.flatten(0, -3).unsqueeze(1), window, padding=window // 2)
+    """[B, ..., H, W] -> [B, ..., window², H, W]: each pixel's neighbours, with zeros outside."""
+    patches = F.unfold(maps.flatten(1, -3), window, padding=window // 2)
     return patches.view(*maps.shape[:-2], window**2, *maps.shape[-2:])
 
 
@@ -33,7 +33,7 @@ def probabilities(
         angular = torch.einsum("bdhgyx,hvgmd->bhyxvgm", query, embeddings[:, group_slots])
         scores = scores + angular.unsqueeze(7)
 
-    outside = unfold(qkv.new_ones(1, *qkv.shape[-2:]), window)[0].permute(1, 2, 0) == 0
+    outside = unfold(qkv.new_ones(1, 1, *qkv.shape[-2:]), window)[0, 0].permute(1, 2, 0) == 0
     scores = (scores * scale).masked_fill(outside[:, :, None, None, None], -torch.inf)
     return scores.flatten(-2).softmax(-1).view(scores.shape)
 

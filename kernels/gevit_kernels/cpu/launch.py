@@ -10,10 +10,10 @@ from pathlib import Path
 from types import FunctionType
 from typing import Annotated, Any
 
-import numba
 import torch
 from numba import types
 from numba.core import event
+from numba.core.ccallback import CFunc
 
 from gevit_kernels.cpu.jit import OPTIONS
 from gevit_kernels.cpu.memory import FLUSH_SUBNORMALS, advance, swap_float_mode, take_ticket
@@ -98,9 +98,14 @@ def _compile(
     work = FunctionType(_work.__code__, globals() | {"program": program})
     digest = hashlib.sha256(_source_digest() + repr(arguments).encode()).hexdigest()
     work.__qualname__ = f"{program.__name__}_{digest[:16]}"
-    signature = types.void(types.CPointer(arguments))
+    kernel = CFunc(work, ((types.CPointer(arguments),), types.void), locals={}, options=OPTIONS)
+    try:
+        kernel.enable_caching()
+    except RuntimeError:
+        logger.warning("No folder can be written to cache kernels in; set NUMBA_CACHE_DIR to one.")
     with event.install_listener("numba:run_pass", _Notice(program.__name__)):
-        return numba.cfunc(signature, cache=True, **OPTIONS)(work), layout
+        kernel.compile()
+    return kernel, layout
 
 
 class _Notice(event.Listener):
