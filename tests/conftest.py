@@ -1,3 +1,5 @@
+import dataclasses
+import importlib.util
 import os
 
 import pytest
@@ -7,6 +9,11 @@ from hypothesis import settings
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # It works out each integer operation a second time, for asserts that are off.
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

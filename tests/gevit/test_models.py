@@ -25,7 +25,7 @@ def test_presets_have_the_published_size(name, count):
         ("gevit_rotmnist", "C4", [(28, 28), (27, 27), (25, 30)]),
         ("gevit_rotmnist", "D4", [(28, 28), (27, 27), (25, 30)]),
         ("gevit_pcam", "C4", [(96, 96), (53, 53), (48, 59)]),
-        ("gevit_pcam", "D4", [(48, 48), (53, 53), (48, 59)]),
+        ("gevit_pcam", "D4", [(48, 48), (49, 49), (48, 51)]),
         ("gevit_cifar10", "D1", [(8, 8), (7, 7), (6, 11)]),
     ],
 )

@@ -14,11 +14,8 @@ from gevit_kernels.cpu.vectors import CACHE_LINE, LANES
 
 
 class Plan(NamedTuple):
-    channels: Constant
-    outputs: Constant
     elements: Constant
     window: Constant
-    slots: Constant
     dropout: Constant  # 0 or 1
     keyed: Stencil  # queries against keys and embeddings
     valued: Stencil  # outputs against values
@@ -27,6 +24,9 @@ class Plan(NamedTuple):
     plane_stride: Constant
     channel_stride: Constant
 
+    channels: int
+    outputs: int
+    slots: int
     heads: int
     height: int
     width: int

@@ -125,6 +125,7 @@ def enter_tile(plan: Plan, sheets: Sheets, span: Span, pixel: int) -> Tile:
 
     to_embeddings = plan.elements * plan.plane_stride - plan.halo - pixel
     for slot in range(plan.slots):
+        stay_rolled()
         sheets.offsets[t * plan.elements + slot] = to_embeddings + slot * LANES
     plane = span.image * plan.heads + span.head
     return Tile(plane, pixels, first_row * plan.window, t, t * plan.elements)

@@ -100,10 +100,9 @@ def window_sum(
         max(chunk.start - reach, 0),
         min(chunk.start + chunk.count + reach, problem.pixels),
     )
-    row_block, channel_block = (
-        min(_block(targets.shape[3]), 4),
-        min(next_power_of_2(problem.channels), 16),
-    )
+    row_block = min(next_power_of_2(targets.shape[3]), 4)
+    # Each channel costs a pointer as well as its sums, and more than 12 of them spill.
+    channel_block = next_power_of_2(problem.channels) if problem.channels <= 12 else 8
     pixels = WARP * STENCIL_WARPS
     grid = (
         chunk.planes * cdiv(stop - start, pixels),

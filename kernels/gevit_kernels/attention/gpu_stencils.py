@@ -92,12 +92,12 @@ def window_dot(
     for dx in range(K):
         source, inside = neighbour(start + column, dy - K // 2, dx - K // 2, height, width)
         sums = tl.zeros((ROW_BLOCK, KEY_BLOCK, PIXELS), tl.float32)
-        for d in tl.range(D, loop_unroll_factor=2):
-            centre = tl.load(centres + d * centre_stride, has_centre, other=0.0)
-            key = tl.load(
-                windows + d * window_stride + m * pixels + source, inside & (m < G), other=0.0
-            )
-            sums += centre.to(tl.float32) * key.to(tl.float32)
+        centre_at, key_at, has_key = centres, windows + m * pixels + source, inside & (m < G)
+        for _ in tl.range(D, loop_unroll_factor=2):
+            centre = tl.load(centre_at, has_centre, other=0.0).to(tl.float32)
+            sums += centre * tl.load(key_at, has_key, other=0.0).to(tl.float32)
+            centre_at += centre_stride
+            key_at += window_stride
         entry = ((plane * ROWS + i) * K * K + dy * K + dx) * G + m
         tl.store(
             weights + entry * count + column,
@@ -157,6 +157,7 @@ def window_sum(
         sources, source_image, first_plane + plane, heads, pixels, SOURCES
     )
 
+    weight_step = K * K * G * count if TRANSPOSED else count
     sums = tl.zeros((ROW_BLOCK, CHANNEL_BLOCK, PIXELS), tl.float32)
     for t in range(K * K):
         source, inside = neighbour(
@@ -164,17 +165,17 @@ def window_sum(
         )
         attending = (source if TRANSPOSED else pixel) - start
         inside &= (attending >= 0) & (attending < count)
-        for other in tl.range(SOURCES, loop_unroll_factor=4):
-            i = other if TRANSPOSED else own
-            m = own if TRANSPOSED else other
-            entry = ((plane * ROWS + i) * K * K + t) * G + m
-            weight = tl.load(
-                weights + entry * count + attending, inside & (own < TARGETS), other=0.0
-            )
-            value = tl.load(
-                sources + d * source_stride + other * pixels + source, inside & (d < D), other=0.0
-            )
-            sums += weight * value.to(tl.float32)
+        # Both start at the first source element, and step through the others.
+        entry = ((plane * ROWS + (0 if TRANSPOSED else own)) * K * K + t) * G + (
+            own if TRANSPOSED else 0
+        )
+        weight_at, has_weight = weights + entry * count + attending, inside & (own < TARGETS)
+        value_at, has_value = sources + d * source_stride + source, inside & (d < D)
+        for _ in tl.range(SOURCES, loop_unroll_factor=2):
+            weight = tl.load(weight_at, has_weight, other=0.0)
+            sums += weight * tl.load(value_at, has_value, other=0.0).to(tl.float32)
+            weight_at += weight_step
+            value_at += pixels
 
     targets += d * target_stride + own * pixels + pixel
     exists = (own < TARGETS) & (d < D) & (column < target_count)
