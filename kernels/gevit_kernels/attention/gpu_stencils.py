@@ -171,7 +171,7 @@ def window_sum(
         )
         weight_at, has_weight = weights + entry * count + attending, inside & (own < TARGETS)
         value_at, has_value = sources + d * source_stride + source, inside & (d < D)
-        for _ in tl.range(SOURCES, loop_unroll_factor=2):
+        for _ in range(SOURCES):
             weight = tl.load(weight_at, has_weight, other=0.0)
             sums += weight * tl.load(value_at, has_value, other=0.0).to(tl.float32)
             weight_at += weight_step
