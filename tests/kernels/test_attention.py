@@ -127,8 +127,8 @@ def test_gradients_repeat_bit_for_bit(backend):
         case = Case(batch=3, elements=8, outputs=8, window=5, height=45, width=37)
     inputs = case.inputs(backend)
     results, threads = [], torch.get_num_threads()
-    for count in (1, 5):
-        torch.set_num_threads(count)
+    torch.set_num_threads(5)  # threads take spans in whatever order they come
+    for _ in range(2):
         torch.manual_seed(3)
         results.append(run(inputs, backend, rate=0.2))
     torch.set_num_threads(threads)

@@ -6,11 +6,15 @@ pixels of one head of one image. A tile is `LANES` of those pixels, one on each 
 
 from typing import NamedTuple
 
+import torch
+
 from gevit_kernels.attention.cpu_stencils import Stencil, make_stencil
 from gevit_kernels.attention.problem import Problem
 from gevit_kernels.cpu.launch import Constant
 from gevit_kernels.cpu.memory import Pointer
 from gevit_kernels.cpu.vectors import CACHE_LINE, LANES
+
+UNITS_PER_THREAD = 4
 
 
 class Plan(NamedTuple):
@@ -106,13 +110,12 @@ def _capacity(halo: int) -> int:
 
 
 def _span(problem: Problem, halo: int, capacity: int) -> int:
-    """Short at a small batch, to feed many cores. At least two halos long, so that every other
-    span touches different keys. The thread count plays no part: it would change sums' order."""
-    longest = (
-        (capacity - 2 * halo) // LANES if problem.batch * problem.heads >= 32 else 256 // LANES
-    )
+    """As long as fits, since each span copies its halos, unless threads would go short of work.
+    At least two halos long, so that every other span touches different keys."""
     tiles = -(-problem.pixels // LANES)
-    spans = -(-tiles // longest)
+    to_fit = -(-tiles // ((capacity - 2 * halo) // LANES))
+    to_share = -(-UNITS_PER_THREAD * torch.get_num_threads() // (problem.batch * problem.heads))
+    spans = max(to_fit, to_share)
     return max(-(-tiles // spans), -(-2 * halo // LANES)) * LANES
 
 

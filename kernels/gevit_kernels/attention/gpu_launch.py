@@ -100,9 +100,9 @@ def window_sum(
         max(chunk.start - reach, 0),
         min(chunk.start + chunk.count + reach, problem.pixels),
     )
-    row_block = min(next_power_of_2(targets.shape[3]), 4)
-    # Each channel costs a pointer as well as its sums, and more than 12 of them spill.
+    # Each channel costs a pointer as well as its sums. Larger blocks than these spill.
     channel_block = next_power_of_2(problem.channels) if problem.channels <= 12 else 8
+    row_block = min(next_power_of_2(targets.shape[3]), 4 if channel_block <= 8 else 2)
     pixels = WARP * STENCIL_WARPS
     grid = (
         chunk.planes * cdiv(stop - start, pixels),
@@ -155,7 +155,14 @@ def softmax_backward(
         problem.elements, problem.outputs * (problem.taps + problem.elements)
     )
     gpu_softmax.softmax_backward[(chunk.planes * cdiv(chunk.count, blocks["PIXELS"]),)](
-        weights, grad_scores, grad_position, scores, logits, *_softmax_arguments(chunk), **blocks
+        weights,
+        grad_scores,
+        grad_position,
+        scores,
+        logits,
+        *_softmax_arguments(chunk),
+        **blocks,
+        maxnreg=255,  # left to itself, ptxas spills a little to get down to 128
     )
     return grad_scores, grad_position
 
