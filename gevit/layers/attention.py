@@ -16,7 +16,7 @@ from gevit.layers.positions import (
 )
 from gevit_kernels import choose_backend, local_attention, mix_channels
 from gevit_kernels.attention.checks import check_dropout, check_window
-from gevit_kernels.backends import FUSED_DTYPES, check_backend
+from gevit_kernels.backends import FUSED_DTYPES, autocast_device, check_backend
 
 
 class LocalAttention(nn.Module):
@@ -153,9 +153,8 @@ class LocalAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         self._check_input(x)
         maps = x.unsqueeze(2) if self.lifts else x
-        with torch.autocast(
-            _autocast_device(x), enabled=False
-        ):  # small, and they shape every score
+        # These matrices are small and shape every score, so they keep their precision.
+        with torch.autocast(autocast_device(x), enabled=False):
             projection, embeddings, readout = self._matrices()
             if self.in_channels + 1 < self.mid_channels and self._is_fused(x):
                 projection, embeddings, readout = _in_input_space(projection, embeddings, readout)
@@ -215,7 +214,7 @@ class LocalAttention(nn.Module):
             )
         if x.device != weight.device:
             raise ValueError(f"{name} is on device {weight.device}, but its input is on {x.device}")
-        autocasts = torch.is_autocast_enabled(_autocast_device(x)) and x.dtype in FUSED_DTYPES
+        autocasts = torch.is_autocast_enabled(autocast_device(x)) and x.dtype in FUSED_DTYPES
         if x.dtype != weight.dtype and not autocasts:
             raise TypeError(f"{name} has the dtype {weight.dtype}, but its input is {x.dtype}")
 
@@ -239,10 +238,6 @@ class FusedGroupAttention(LocalAttention):
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.device
-
-
-def _autocast_device(x: Tensor) -> str:
-    return "cpu" if x.is_meta else x.device.type  # autocast does not know the meta device
 
 
 def _in_input_space(

@@ -46,16 +46,7 @@ class Block(nn.Module):
     ) -> None:
         super().__init__()
         self.margin, dropout = margin, _dropout_class(backend)
-        attention = FusedGroupAttention(
-            config.group,
-            in_channels,
-            channels // 2,
-            channels,
-            config.heads,
-            config.window,
-            config.attention_dropout,
-            backend=backend,
-        )
+        attention = _attention(FusedGroupAttention, config, in_channels, channels, backend)
         self.attention = nn.Sequential(
             Norm(in_channels),
             nn.SiLU(),
@@ -96,15 +87,8 @@ class GEViT(nn.Module):
             Standardise(config.mean, config.std) if config.mean or config.std else nn.Identity()
         )
         self.input_dropout = dropout(config.input_dropout)
-        self.lifting_self_attention = FusedLiftingAttention(
-            config.group,
-            config.in_channels,
-            channels // 2,
-            channels,
-            config.heads,
-            config.window,
-            config.attention_dropout,
-            backend=backend,
+        self.lifting_self_attention = _attention(
+            FusedLiftingAttention, config, config.in_channels, channels, backend
         )
         self.lifting_normalization = Norm(channels)
 
@@ -138,6 +122,22 @@ class GEViT(nn.Module):
         maps = self.transformer(nn.functional.silu(self.lifting_normalization(maps)))
         logits = maps.mean((3, 4)) if self.config.mean_over_space else maps.sum((3, 4))
         return logits.amax(2)
+
+
+def _attention(
+    kind: type[LocalAttention], config: GEViTConfig, in_channels: int, channels: int, backend: str
+) -> LocalAttention:
+    """Its heads are half as wide as its output."""
+    return kind(
+        config.group,
+        in_channels,
+        channels // 2,
+        channels,
+        config.heads,
+        config.window,
+        config.attention_dropout,
+        backend=backend,
+    )
 
 
 def _dropout_class(backend: str) -> type[nn.Dropout]:

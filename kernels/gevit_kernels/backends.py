@@ -28,6 +28,10 @@ def choose_backend(backend: str, device: torch.device, dtype: torch.dtype) -> st
     return backend
 
 
+def autocast_device(tensor: torch.Tensor) -> str:
+    return "cpu" if tensor.is_meta else tensor.device.type  # autocast does not know the meta device
+
+
 def has_tangent(*tensors: torch.Tensor) -> bool:
     """Whether forward-mode differentiation is passing through any of these."""
     return any(unpack_dual(tensor).tangent is not None for tensor in tensors)

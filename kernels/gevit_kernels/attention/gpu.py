@@ -21,6 +21,7 @@ from gevit_kernels.attention.gpu_launch import (
     window_sum,
 )
 from gevit_kernels.attention.problem import Problem
+from gevit_kernels.backends import autocast_device
 
 ONE_HOT_FLOATS = 2**23
 
@@ -77,7 +78,7 @@ def backward(problem: Problem, grad_out: Tensor) -> tuple[Tensor, Tensor]:
 @contextmanager
 def _on_device(problem: Problem) -> Iterator[None]:
     """Triton launches on the current device, whichever one its tensors are on."""
-    device = "cuda" if problem.qkv.is_cuda else "cpu"  # the interpreter runs on the CPU
+    device = autocast_device(problem.qkv)
     with torch.cuda.device_of(problem.qkv), torch.autocast(device, enabled=False):
         yield
 
