@@ -15,6 +15,15 @@ if not torch.cuda.is_available():
         # It works out each integer operation a second time, for asserts that are off.
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
+        # It truncates to bfloat16, where a GPU rounds.
+        def rounded(source, kind, truncated=builder.create_fp_trunc):
+            result = truncated(source, kind)
+            if kind.scalar.is_bf16():
+                result.data = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+            return result
+
+        builder.create_fp_trunc = rounded
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 

@@ -1,5 +1,6 @@
 """Lifting and group attention, with the published layers' arguments and state dicts."""
 
+from contextlib import nullcontext
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -7,16 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from gevit.groups import Group, GroupLike, GroupState
-from gevit.layers.basic import Pointwise
+from gevit.layers.basic import NORM_EPS, Pointwise
 from gevit.layers.positions import (
     PositionNetwork,
     distinct_coordinates,
     tables_are_equivariant,
     warn_not_equivariant,
 )
-from gevit_kernels import choose_backend, local_attention, mix_channels
+from gevit_kernels import choose_backend, local_attention, mix_channels, position_table
 from gevit_kernels.attention.checks import check_dropout, check_window
 from gevit_kernels.backends import FUSED_DTYPES, autocast_device, check_backend
+
+# On a GPU, folding the matrices takes some thirty launches, which only this many queries repay.
+LOW_RANK_QUERIES = 400_000
+_AS_IS = nullcontext()
 
 
 class LocalAttention(nn.Module):
@@ -151,17 +156,7 @@ class LocalAttention(nn.Module):
             warn_not_equivariant(Group(self.group))
 
     def forward(self, x: Tensor) -> Tensor:
-        self._check_input(x)
-        maps = x.unsqueeze(2) if self.lifts else x
-        # These matrices are small and shape every score, so they keep their precision.
-        with torch.autocast(autocast_device(x), enabled=False):
-            projection, embeddings, readout = self._matrices()
-            if self.in_channels + 1 < self.mid_channels and self._is_fused(x):
-                projection, embeddings, readout = _in_input_space(projection, embeddings, readout)
-
-        # A channel of ones carries the biases, which saves two passes over the largest tensor.
-        maps = torch.cat([maps, maps.new_ones(()).expand_as(maps[:, :1])], dim=1)
-        qkv = mix_channels(projection.flatten(0, 2), maps).unflatten(1, projection.shape[:3])
+        qkv, embeddings, readout = self.operands(x)
         dropout = getattr(self, self.dropout_name)
         heads = local_attention(
             qkv,
@@ -172,11 +167,17 @@ class LocalAttention(nn.Module):
             dropout=dropout.p if dropout.training else 0.0,
             backend=self.backend,
         )
-        return mix_channels(readout.flatten(1), heads.flatten(1, 2), self.wout.bias)
+        return mix_channels(readout, heads.flatten(1, 2), self.wout.bias, self.backend)
 
-    def _matrices(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Projection [3, D, heads, C + 1], embeddings [heads, slots, D], readout [C', D, heads]."""
-        heads = self.mid_channels, self.num_heads
+    def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The operator's qkv and embeddings, and the matrix that reads its heads out."""
+        self._check_input(x)
+        weight, bias, embeddings, readout = self._matrices(x)
+        qkv = mix_channels(weight, x, bias, self.backend)
+        heads = 3, embeddings.shape[2], self.num_heads, *[1] * self.lifts
+        return qkv.view(x.shape[0], *heads, *x.shape[2:]), embeddings, readout
+
+    def _matrices(self, x: Tensor) -> tuple[Tensor, ...]:
         layers: list[Any] = [self.query, self.key, self.value]
         for layer in (*layers, self.wout):
             if not isinstance(layer, nn.Conv2d | nn.Conv3d) or "weight" in layer.__dict__:
@@ -184,24 +185,32 @@ class LocalAttention(nn.Module):
                     f"{type(self).__name__} reads its projections' weights without calling them, "
                     "so it would bypass a wrapper or a weight hook; use torch.nn.utils.parametrize"
                 )
-        weights = torch.stack([layer.weight for layer in layers]).flatten(2)
-        biases = torch.stack([layer.bias for layer in layers]).unsqueeze(2)
-        # Each embedding meets its own share of the query's channels.
-        embeddings = torch.block_diag(
-            self.row_embedding(self.row_coordinates),
-            self.col_embedding(self.col_coordinates),
-            weights.new_zeros(0, self.mid_channels % 2)
-            if self.lifts
-            else self.group_embedding.weight,
-        )
-        return (
-            torch.cat([weights, biases], dim=2).unflatten(1, heads),
-            embeddings.expand(self.num_heads, -1, -1),
-            self.wout.weight.reshape(-1, *heads),
-        )
+        # These are small and shape every score, so they keep their precision.
+        device = autocast_device(x)
+        with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else _AS_IS:
+            weight = torch.cat([layer.weight for layer in layers])
+            bias = torch.cat([layer.bias for layer in layers])
+            embeddings = position_table(
+                self.row_coordinates,
+                self.row_embedding.weights(),
+                self.col_coordinates,
+                self.col_embedding.weights(),
+                bias.new_empty(0, self.mid_channels % 2)
+                if self.lifts
+                else self.group_embedding.weight,
+                self.num_heads,
+                NORM_EPS,
+                self.backend,
+            )
+            matrices = weight, bias, embeddings, self.wout.weight
+            return _in_input_space(*matrices) if self._gains_from_low_rank(x) else matrices
 
-    def _is_fused(self, x: Tensor) -> bool:
-        return choose_backend(self.backend, x.device, x.dtype) != "reference"
+    def _gains_from_low_rank(self, x: Tensor) -> bool:
+        return (
+            self.in_channels + 1 < self.mid_channels
+            and choose_backend(self.backend, x.device, x.dtype) != "reference"
+            and (x.is_cpu or x.numel() // self.in_channels * self.num_heads > LOW_RANK_QUERIES)
+        )
 
     def _check_input(self, x: Tensor) -> None:
         name, weight = type(self).__name__, self.query.weight
@@ -241,18 +250,22 @@ def _layout(tensor: Tensor) -> tuple[object, ...]:
 
 
 def _in_input_space(
-    projection: Tensor, embeddings: Tensor, readout: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+    weight: Tensor, bias: Tensor, embeddings: Tensor, readout: Tensor
+) -> tuple[Tensor, ...]:
     """The same layer with heads of C + 1 channels in place of D, for images of few channels.
 
     With x the pixel and its 1, (Wq x) · (Wk x' + e) = x · (Wqᵀ Wk x' + Wqᵀ e). So x itself can be
     the query. It can be the value too, with Wv moved into the readout.
     """
-    query, key, value = projection
+    heads, _, channels = embeddings.shape
+    projection = torch.cat([weight.flatten(1), bias[:, None]], dim=1)
+    query, key, value = projection.view(3, channels, heads, -1)
     keys = torch.einsum("dhi,dhj->ihj", query, key)
     identity = torch.eye(len(keys), dtype=keys.dtype, device=keys.device)[:, None].expand_as(keys)
+    projection = torch.stack([identity, keys, identity]).flatten(0, 2)
     return (
-        torch.stack([identity, keys, identity]),
+        projection[:, :-1],
+        projection[:, -1],
         torch.bmm(embeddings, query.transpose(0, 1)),
-        torch.einsum("odh,dhi->oih", readout, value),
+        torch.einsum("odh,dhi->oih", readout.reshape(-1, channels, heads), value).flatten(1),
     )

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gevit_kernels import mix_channels
+from gevit_kernels import image_norm, mix_channels
 
 NORM_EPS = 1e-12
 
@@ -12,22 +12,31 @@ NORM_EPS = 1e-12
 class Pointwise(nn.Conv3d):
     """A 1x1x1 convolution as a matrix product: faster on a CPU, and not TF32 on a GPU."""
 
-    def __init__(self, in_channels: int, out_channels: int, bias: bool = True) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, bias: bool = True, backend: str = "auto"
+    ) -> None:
         super().__init__(in_channels, out_channels, kernel_size=1, bias=bias)
+        self.backend = backend
 
     def forward(self, maps: Tensor) -> Tensor:
-        return mix_channels(self.weight.flatten(1), maps, self.bias)
+        return mix_channels(self.weight, maps, self.bias, self.backend)
 
 
 class Norm(nn.Module):
-    """Normalises each image over all its other axes, then scales and shifts each channel."""
+    """Normalises each image over all its other axes, then scales and shifts each channel.
+    Swish may follow, in the same kernel."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, swish: bool = False, backend: str = "auto") -> None:
         super().__init__()
+        self.swish, self.backend = swish, backend
         self.layer_norm = nn.GroupNorm(1, channels, eps=NORM_EPS)
 
     def forward(self, maps: Tensor) -> Tensor:
-        return self.layer_norm(maps)
+        norm = self.layer_norm
+        return image_norm(maps, norm.weight, norm.bias, norm.eps, self.swish, self.backend)
+
+    def extra_repr(self) -> str:
+        return f"swish={self.swish}"
 
 
 class SymmetricMaxPool(nn.Module):

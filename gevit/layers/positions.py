@@ -4,13 +4,12 @@ import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gevit.groups import Group
 from gevit.layers.basic import NORM_EPS, Norm
+from gevit_kernels.positions import HIDDEN, Network, embed_coordinates
 
-HIDDEN = 16
 COORDINATE_NOISE = 1e-6  # published tables hold values such as 6e-17 for 0
 COORDINATE_ROUNDING = 0.01  # tables saved in bfloat16 are this far off, and still equivariant
 
@@ -31,14 +30,13 @@ class PositionNetwork(nn.Sequential):
             layers = nn.Conv2d(1, HIDDEN, 1), Norm(HIDDEN), nn.SiLU(), nn.Conv2d(HIDDEN, width, 1)
         super().__init__(*layers)
 
-    def forward(self, coordinates: Tensor) -> Tensor:
+    def weights(self) -> Network:
         layers: list[Any] = list(self)
-        first, norm, _, last = layers
-        hidden = torch.addcmul(first.bias, coordinates[:, None], first.weight.flatten())
-        hidden = F.layer_norm(
-            hidden, (HIDDEN,), norm.layer_norm.weight, norm.layer_norm.bias, NORM_EPS
-        )
-        return F.linear(F.silu(hidden), last.weight.flatten(1), last.bias)
+        first, norm, last = layers[0], layers[1].layer_norm, layers[3]
+        return Network(first.weight, first.bias, norm.weight, norm.bias, last.weight, last.bias)
+
+    def forward(self, coordinates: Tensor) -> Tensor:
+        return embed_coordinates(coordinates, self.weights(), NORM_EPS)
 
 
 def distinct_coordinates(table: Tensor) -> tuple[Tensor, Tensor]:

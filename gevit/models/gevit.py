@@ -48,23 +48,22 @@ class Block(nn.Module):
         self.margin, dropout = margin, _dropout_class(backend)
         attention = _attention(FusedGroupAttention, config, in_channels, channels, backend)
         self.attention = nn.Sequential(
-            Norm(in_channels),
-            nn.SiLU(),
+            *_norm_and_swish(in_channels, backend),
             attention,
-            Norm(channels),
-            nn.SiLU(),
+            *_norm_and_swish(channels, backend),
             dropout(config.value_dropout),
         )
         hidden = channels // 2
         self.mlp = nn.Sequential(
-            Pointwise(channels, hidden),
-            Norm(hidden),
-            nn.SiLU(),
-            Pointwise(hidden, channels),
-            Norm(channels),
+            Pointwise(channels, hidden, backend=backend),
+            *_norm_and_swish(hidden, backend),
+            Pointwise(hidden, channels, backend=backend),
+            Norm(channels, backend=backend),
         )
         self.shortcut = (
-            nn.Identity() if in_channels == channels else Pointwise(in_channels, channels)
+            nn.Identity()
+            if in_channels == channels
+            else Pointwise(in_channels, channels, backend=backend)
         )
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -90,7 +89,7 @@ class GEViT(nn.Module):
         self.lifting_self_attention = _attention(
             FusedLiftingAttention, config, config.in_channels, channels, backend
         )
-        self.lifting_normalization = Norm(channels)
+        self.lifting_normalization = Norm(channels, swish=True, backend=backend)
 
         layers: list[nn.Module] = []
         for stage, (growth, margins) in enumerate(zip(config.growth, config.crops, strict=True)):
@@ -99,13 +98,13 @@ class GEViT(nn.Module):
                 layers.append(Block(config, channels, width, margin, backend))
                 channels = width
                 if config.norm_after_blocks:
-                    layers += [Norm(channels), nn.SiLU()]
+                    layers += _norm_and_swish(channels, backend)
             if stage < len(config.crops) - 1 or config.pool_at_end:
                 layers.append(SymmetricMaxPool())
                 if config.pool_dropout:
                     layers.append(dropout(config.pool_dropout))
         self.transformer = nn.Sequential(
-            *layers, Pointwise(channels, config.num_classes, bias=False)
+            *layers, Pointwise(channels, config.num_classes, bias=False, backend=backend)
         )
         self.smallest_side = _smallest_side(layers)
         for layer in self.modules():
@@ -119,7 +118,7 @@ class GEViT(nn.Module):
                 f"got the shape {list(images.shape)}"
             )
         maps = self.lifting_self_attention(self.input_dropout(self.standardise(images)))
-        maps = self.transformer(nn.functional.silu(self.lifting_normalization(maps)))
+        maps = self.transformer(self.lifting_normalization(maps))
         logits = maps.mean((3, 4)) if self.config.mean_over_space else maps.sum((3, 4))
         return logits.amax(2)
 
@@ -138,6 +137,11 @@ def _attention(
         config.attention_dropout,
         backend=backend,
     )
+
+
+def _norm_and_swish(channels: int, backend: str) -> list[nn.Module]:
+    """One kernel in two places, since the published state dicts number the layers."""
+    return [Norm(channels, swish=True, backend=backend), nn.Identity()]
 
 
 def _dropout_class(backend: str) -> type[nn.Dropout]:

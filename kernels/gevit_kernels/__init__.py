@@ -3,6 +3,15 @@
 import gevit_kernels.cpu.threads  # noqa: F401  (it has to be loaded before a fork, to notice it)
 from gevit_kernels.attention import local_attention
 from gevit_kernels.backends import BACKENDS, choose_backend
+from gevit_kernels.norm import image_norm
 from gevit_kernels.pointwise import mix_channels
+from gevit_kernels.positions import position_table
 
-__all__ = ["BACKENDS", "choose_backend", "local_attention", "mix_channels"]
+__all__ = [
+    "BACKENDS",
+    "choose_backend",
+    "image_norm",
+    "local_attention",
+    "mix_channels",
+    "position_table",
+]

@@ -37,8 +37,8 @@ def published_layer(name, backend="auto"):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer_outputs_and_gradients(name, backend, monkeypatch):
     if backend == "triton" and device_for(backend) == "cpu":
-        # The interpreter's time goes by the number of programs, so give each more pixels.
-        monkeypatch.setattr("gevit_kernels.attention.gpu_launch.WARP", 1024)
+        # The interpreter's time goes by the number of programs, so give each more threads.
+        monkeypatch.setattr("gevit_kernels.attention.gpu_plan.LANES", 1024)
     layer, state, tensors = published_layer(name, backend)
     with pytest.warns(NotEquivariantWarning) if name == "group_d4" else contextlib.nullcontext():
         layer.load_state_dict(state, strict=True)

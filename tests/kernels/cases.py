@@ -76,7 +76,7 @@ def keep_mask(case, keys, rate):
         word = (word ^ word >> 13) * dropout.MIX_SECOND % 2**32
         return word ^ word >> 16
 
-    keys = keys.cpu().long()
+    keys = keys.cpu().long() | 1
     rows = torch.arange(case.batch * case.heads * case.outputs * case.elements)
     rows = rows.view(case.batch, case.heads, 1, 1, case.outputs, case.elements, 1, 1)
     pixels = torch.arange(case.height * case.width).view(case.height, case.width, 1, 1, 1, 1)

@@ -72,8 +72,7 @@ def test_numba_matches_on_a_wide_map(height, width):
 @needs_triton
 @pytest.mark.parametrize("scratch", [600, 3000])
 def test_triton_matches_in_chunks_of_pixels_and_of_planes(monkeypatch, scratch):
-    monkeypatch.setattr("gevit_kernels.attention.gpu_launch.SCRATCH_FLOATS", scratch)
-    monkeypatch.setattr("gevit_kernels.attention.gpu.ONE_HOT_FLOATS", 300)
+    monkeypatch.setattr("gevit_kernels.attention.gpu_plan.SCRATCH_FLOATS", scratch)
     inputs = Case(batch=1 if scratch == 600 else 3, heads=1).inputs("triton")
     assert_matches(run(inputs, "triton"), oracle(inputs))
 

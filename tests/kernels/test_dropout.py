@@ -30,7 +30,7 @@ def test_forward_and_backward_use_the_defined_mask(backend, case):
 def test_the_mask_does_not_depend_on_how_the_work_is_cut(monkeypatch, backend):
     case = Case(height=40, width=31) if backend == "numba" else Case()
     if backend == "triton":
-        monkeypatch.setattr("gevit_kernels.attention.gpu_launch.SCRATCH_FLOATS", 1000)
+        monkeypatch.setattr("gevit_kernels.attention.gpu_plan.SCRATCH_FLOATS", 1000)
     inputs = case.inputs(backend)
     expected = oracle(inputs, seeded_mask(case, 0.5, device_for(backend)).double() * 2)
     torch.manual_seed(5)

@@ -64,7 +64,6 @@ def resources(kernel):
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared_bytes": kernel.metadata.shared,
-        "tensor_cores": "mma" in kernel.asm["ptx"].split(".section")[0].replace("comma", ""),
         "atomics": bool(re.search(r"\s(atom|red)\.", kernel.asm["ptx"])),
     }
 

@@ -52,7 +52,7 @@ def _tensors(problem: Problem, out: Tensor, grad_qkv: Tensor, grad_embeddings: T
         problem.embeddings,
         *tables,
         problem.group_slots.new_tensor(ranges),
-        _NO_KEYS if problem.keys is None else problem.keys,
+        _NO_KEYS if problem.keys is None else problem.keys | 1,
         out,
         grad_qkv,
         grad_embeddings,

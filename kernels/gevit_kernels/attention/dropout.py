@@ -4,8 +4,8 @@ A softmax row (image, head, v, g, pixel) hashes to one odd 32-bit word. Each col
 odd random key. An entry is kept where their wrapping product, read as signed, reaches a threshold:
 
     row  = ((image * heads + head) * V + v) * G + g
-    word = mix(mix(row + keys[0]) ^ pixel) | 1
-    keep = int32(word * keys[1 + t * G + m]) >= threshold
+    word = mix(mix(row + (keys[0] | 1)) ^ pixel) | 1
+    keep = int32(word * (keys[1 + t * G + m] | 1)) >= threshold
 
 That is multiply-shift hashing. A draw costs one multiplication and has no state, so a kernel may
 visit the entries in any order, and backward finds the mask that forward used.
@@ -25,7 +25,7 @@ def draw_keys(columns: int, device: torch.device) -> Tensor:
     Call this outside the custom op: torch.compile, checkpointing and CUDA graphs then see a
     random operation, and advance or replay it as they do for any other.
     """
-    return torch.randint(-(2**31), 2**31 - 1, (1 + columns,), dtype=torch.int32, device=device) | 1
+    return torch.randint(-(2**31), 2**31 - 1, (1 + columns,), dtype=torch.int32, device=device)
 
 
 def threshold(rate: float) -> int:

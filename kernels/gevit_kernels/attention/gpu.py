@@ -1,128 +1,121 @@
-"""The Triton back end: stencil, softmax, stencil, on one bounded chunk of pixels at a time.
+"""The Triton back end: allocates for the kernels, and launches them on one chunk at a time.
 
-Between kernels a chunk holds G²K² numbers for each pixel, never G³K². The position terms are plain
-matrix products.
+Between kernels a chunk holds G²K² numbers for each pixel, never G³K².
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from math import inf
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from gevit_kernels.attention.gpu_launch import (
-    Chunk,
-    chunks,
-    softmax_backward,
-    softmax_forward,
-    window_dot,
-    window_sum,
-)
+from gevit_kernels.attention.gpu_gather import SIDE, STEP, gather_embeddings, gather_keys_and_values
+from gevit_kernels.attention.gpu_kernels import differentiate, normalise, weigh
+from gevit_kernels.attention.gpu_plan import WARP, Chunk, chunks, make_plan
 from gevit_kernels.attention.problem import Problem
-from gevit_kernels.backends import autocast_device
+from gevit_kernels.gpu import ceil_div, launch
 
-ONE_HOT_FLOATS = 2**23
+EMBEDDING_STEPS = 8
+REGISTERS = 255  # left to itself, ptxas spills a little to reach a round count
 
 
 def forward(problem: Problem) -> Tensor:
     out = problem.qkv.new_empty(problem.out_shape)
-    with _on_device(problem):
-        queries, embeddings = _by_plane(problem)
-        for chunk in chunks(problem, backward=False):
-            weights = softmax_forward(chunk, *_scores(chunk, queries, embeddings))
-            window_sum(chunk, out, weights, problem.qkv[:, 2], problem.kept_scale)
-            del weights  # before the next chunk allocates
+    run = _Pass(problem, backward=False)
+    for chunk in run.chunks:
+        run.weigh(chunk, out)
     return out
 
 
 def backward(problem: Problem, grad_out: Tensor) -> tuple[Tensor, Tensor]:
-    query, key, value = problem.qkv.unbind(1)
-    with _on_device(problem):
-        pieces = list(chunks(problem, backward=True))
-        allocate = torch.empty_like if pieces[0].is_whole_maps else torch.zeros_like
-        grad_qkv = allocate(problem.qkv, dtype=torch.float32)
-        grad_query, grad_key, grad_value = grad_qkv.unbind(1)
-        queries, embeddings = _by_plane(problem)
-        slots = _position_slots(problem)
-        positions = _position_vectors(problem, slots)
-        grad_positions = torch.zeros_like(positions)
+    run = _Pass(problem, backward=True)
+    if run.chunks[0].splits_images:  # neighbouring chunks then add to the same keys and values
+        grad_qkv = torch.zeros_like(problem.qkv, dtype=torch.float32)
+    else:
+        grad_qkv = torch.empty_like(problem.qkv)
+    grad_embeddings = None
+    for chunk in run.chunks:
+        run.weigh(chunk, grad_out)
+        run.differentiate(chunk, grad_qkv)
+        run.gather_keys_and_values(chunk, grad_out, grad_qkv)
+        share = run.gather_embeddings(chunk)
+        grad_embeddings = share if grad_embeddings is None else grad_embeddings.add_(share)
+    assert grad_embeddings is not None
+    return grad_qkv.to(problem.qkv.dtype), grad_embeddings
 
-        for chunk in pieces:
-            scores, logits = _scores(chunk, queries, embeddings)
-            weights = window_dot(chunk, grad_out, value, problem.kept_scale, outside=0.0)
-            scores, grad_terms = softmax_backward(chunk, scores, logits, weights)
-            window_sum(chunk, grad_value, weights, grad_out, problem.kept_scale, transposed=True)
-            window_sum(chunk, grad_key, scores, query, problem.scale, transposed=True)
-            window_sum(chunk, grad_query, scores, key, problem.scale)
 
-            grad_terms, own_queries = grad_terms.flatten(0, 1), chunk.of(queries).flatten(0, 1)
-            grad_positions[chunk.plane_range].flatten(0, 1).baddbmm_(grad_terms, own_queries.mT)
-            # These queries have served. Their gradient through the positions takes their place.
-            own_queries.copy_(positions[chunk.plane_range].flatten(0, 1).mT @ grad_terms)
-            del scores, logits, weights, grad_terms  # before the next chunk allocates
+class _Pass:
+    """The launches of a forward or a backward pass, and the scratch that they share."""
 
-        through_positions = queries.view(
-            problem.batch,
-            problem.heads,
-            problem.elements,
-            problem.channels,
-            problem.height,
-            problem.width,
+    def __init__(self, problem: Problem, backward: bool) -> None:
+        self.problem, self.plan, self.backward = problem, make_plan(problem), backward
+        self.block_floats = self.plan.end if backward else self.plan.deltas
+        self.chunks = list(chunks(problem, self.plan, self.block_floats))
+        self.scratch = problem.embeddings.new_empty(
+            self.chunks[0].blocks * problem.heads * self.block_floats
         )
-        grad_query.add_(through_positions.permute(0, 3, 1, 2, 4, 5), alpha=problem.scale)
-        return grad_qkv.to(problem.qkv.dtype), _grad_embeddings(problem, slots, grad_positions)
 
+    def weigh(self, chunk: Chunk, out: Tensor) -> None:
+        problem = self.problem
+        tables = problem.window_slots, problem.group_slots
+        queries, outputs = (self._grid(chunk.blocks, n) for n in (self.plan.G, self.plan.V))
+        self._launch(normalise, queries, chunk, *tables, problem.embeddings, problem.log2_scale)
+        dropout = problem.keys, problem.threshold, problem.kept_scale
+        self._launch(weigh, outputs, chunk, *tables, out, *dropout, BACKWARD=self.backward)
 
-@contextmanager
-def _on_device(problem: Problem) -> Iterator[None]:
-    """Triton launches on the current device, whichever one its tensors are on."""
-    device = autocast_device(problem.qkv)
-    with torch.cuda.device_of(problem.qkv), torch.autocast(device, enabled=False):
-        yield
+    def differentiate(self, chunk: Chunk, grad_qkv: Tensor) -> None:
+        problem = self.problem
+        self._launch(
+            differentiate,
+            self._grid(chunk.blocks, self.plan.G),
+            chunk,
+            problem.window_slots,
+            problem.group_slots,
+            problem.embeddings,
+            grad_qkv,
+            problem.keys,
+            problem.threshold,
+            problem.scale,
+        )
 
+    def gather_keys_and_values(self, chunk: Chunk, grad_out: Tensor, grad_qkv: Tensor) -> None:
+        problem = self.problem
+        reach = problem.halo if chunk.splits_images else 0
+        first = max(chunk.start - reach, 0)
+        last = min(chunk.stop + reach, problem.batch * problem.pixels) - 1
+        blocks = ceil_div(last + 1 - first, self.plan.PIXELS)
+        self._launch(
+            gather_keys_and_values,
+            (*self._grid(blocks, self.plan.KEY_BLOCKS), 2),
+            chunk,
+            grad_out,
+            grad_qkv,
+            first,
+            last,
+            problem.scale,
+            problem.kept_scale,
+            ADD=chunk.splits_images,
+        )
 
-def _by_plane(problem: Problem) -> tuple[Tensor, Tensor]:
-    """A float32 copy of the queries, [planes, G, D, pixels], and the embeddings in base 2,
-    [planes, 1, slots, D]."""
-    queries = problem.qkv[:, 0].permute(0, 2, 3, 1, 4, 5)
-    queries = queries.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    embeddings = problem.embeddings.expand(problem.batch, -1, -1, -1) * problem.log2_scale
-    return queries.flatten(0, 1).flatten(-2), embeddings.flatten(0, 1).unsqueeze(1)
+    def gather_embeddings(self, chunk: Chunk) -> Tensor:
+        problem, plan = self.problem, self.plan
+        programs = ceil_div(chunk.blocks * plan.PIXELS * plan.G, STEP.value * EMBEDDING_STEPS)
+        tiles = ceil_div(plan.SLOTS, SIDE.value) * ceil_div(plan.D, SIDE.value)
+        shares = problem.embeddings.new_empty(programs, *problem.embeddings.shape)
+        grid = programs, problem.heads, tiles
+        self._launch(
+            gather_embeddings, grid, chunk, shares, problem.scale, EMBEDDING_STEPS, num_warps=1
+        )
+        return shares.sum(0)
 
+    def _grid(self, blocks: int, elements: int) -> tuple[int, int]:
+        return ceil_div(blocks * self.plan.PIXELS * elements, self.plan.LANES), self.problem.heads
 
-def _scores(chunk: Chunk, queries: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
-    query, key, _ = chunk.problem.qkv.unbind(1)
-    scores = window_dot(chunk, query, key, chunk.problem.log2_scale, outside=-inf)
-    return scores, (embeddings[chunk.plane_range] @ chunk.of(queries)).contiguous()
-
-
-def _position_slots(problem: Problem) -> Tensor:
-    """[G, V, 2T + G]: the row, column and group slots of each softmax row."""
-    window = problem.window_slots.flatten(2).unsqueeze(1).expand(-1, problem.elements, -1, -1)
-    return torch.cat([*window, problem.group_slots.transpose(0, 1)], dim=2)
-
-
-def _position_vectors(problem: Problem, slots: Tensor) -> Tensor:
-    """[planes, G, V * (T + G), D]: what a query meets in each spatial and angular term."""
-    vectors = F.embedding(slots, problem.embeddings.transpose(0, 1).flatten(1))
-    rows, columns, angular = vectors.split([problem.taps, problem.taps, problem.elements], dim=2)
-    vectors = torch.cat([rows + columns, angular], dim=2)
-    vectors = vectors.view(problem.elements, -1, problem.heads, problem.channels)
-    return vectors.permute(2, 0, 1, 3).repeat(problem.batch, 1, 1, 1)
-
-
-def _grad_embeddings(problem: Problem, slots: Tensor, grad_positions: Tensor) -> Tensor:
-    """The transpose of `_position_vectors`, as a product with a one-hot matrix: on CUDA, index_add
-    and an embedding's backward pass use atomics."""
-    grad = grad_positions.unflatten(0, (problem.batch, problem.heads)).sum(0)
-    grad = grad.unflatten(2, (problem.outputs, -1))
-    grad = torch.cat([grad[..., : problem.taps, :], grad], dim=3).flatten(1, 3)  # [heads, uses, D]
-    all_slots = torch.arange(problem.slots, device=slots.device)[:, None]
-    step = max(ONE_HOT_FLOATS // problem.slots, 1)
-    total = torch.zeros_like(problem.embeddings)
-    for uses, part in zip(slots.flatten().split(step), grad.split(step, dim=1), strict=True):
-        one_hot = (all_slots == uses).float().expand(problem.heads, -1, -1)
-        total.baddbmm_(one_hot, part, alpha=problem.scale)
-    return total
+    def _launch(
+        self, kernel: Any, grid: tuple[int, ...], chunk: Chunk, *arguments: Any, **options: Any
+    ) -> None:
+        problem = self.problem
+        place = chunk.start, chunk.stop, problem.height, problem.width, self.block_floats
+        options = {"PLAN": self.plan, "num_warps": self.plan.LANES // WARP} | options
+        if problem.channels > 16 or problem.elements > 4:
+            options["maxnreg"] = REGISTERS
+        launch(kernel, grid, self.scratch, problem.qkv, *place, *arguments, **options)

@@ -1,185 +1,164 @@
-"""Triton stencils: the work along the channels. Each thread has one pixel.
+"""Where a thread works, and its sums along the channels.
 
-Maps are [B, D, heads, elements, pixels], contiguous within each image. Weights belong to a
-chunk of `count` pixels from `start`, in each plane (image and head) from `first_plane`; they are
-[planes, rows, T, G, count]. Offsets into maps are 64-bit. A chunk is small enough for 32.
+A thread has one pixel and one group element, and never talks to another. Tiles are
+[the other element or a run of channels, m, thread]. A head's channels are a tuple of such runs, so
+they are never padded to a power of two. Offsets into maps are 64-bit.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import triton
 import triton.language as tl
 
-# All one type to Triton; the names are for the reader.
-Pointer: TypeAlias = tl.tensor
-Scalar: TypeAlias = tl.tensor
-Tile: TypeAlias = tl.tensor
+from gevit_kernels.gpu import Pointer, Scalar, Tile, zeros_like
 
-# Left unspecialised, these cause no recompiling, and no vector loads: those would give a thread
-# four pixels, and spread the group axes over the warp.
-SIZES = ["heads", "height", "width", "first_plane", "start", "count"]
+Channels: TypeAlias = tl.tuple  # of tiles
+QUERY, KEY, VALUE = map(tl.constexpr, range(3))
+
+
+class Place(NamedTuple):
+    element: Tile
+    index: Tile  # of the pixel, counted from the chunk's start
+    exists: Tile  # threads past the chunk's end repeat its last pixel
+    image: Tile
+    pixel: Tile
+    y: Tile
+    x: Tile
+    height: Scalar
+    width: Scalar
+    heads: Scalar
 
 
 @triton.jit
-def locate(count: Scalar, PIXELS: tl.constexpr) -> tuple[Scalar, Tile]:
-    """This program's plane in the chunk, and its block of `count` pixels."""
-    blocks = tl.cdiv(count, PIXELS)
-    return tl.program_id(0) // blocks, tl.program_id(0) % blocks * PIXELS + tl.arange(0, PIXELS)
+def threads(PLAN: tl.constexpr) -> Tile:
+    return tl.program_id(0) * PLAN.LANES + tl.arange(0, PLAN.LANES)[None, None, :]
 
 
 @triton.jit
-def head_maps(
-    maps: Pointer,
-    image_stride: Scalar,
-    plane: Scalar,
-    heads: Scalar,
-    pixels: Scalar,
+def locate(
+    thread: Tile,
+    start: Scalar,
+    stop: Scalar,
+    height: Scalar,
+    width: Scalar,
     ELEMENTS: tl.constexpr,
-) -> tuple[Pointer, Scalar]:
-    """A plane's first map, and the stride between its channels. `pixels` is 64-bit."""
-    image, head = (plane // heads).to(tl.int64), plane % heads
-    return maps + image * image_stride + head * ELEMENTS * pixels, heads * ELEMENTS * pixels
+    PLAN: tl.constexpr,
+) -> Place:
+    """Threads run through [block, element, pixel], so those that share loads share a cache."""
+    if PLAN.HEIGHT > 0:
+        height, width = tl.full((), PLAN.HEIGHT, tl.int32), tl.full((), PLAN.WIDTH, tl.int32)
+    heads = tl.full((), PLAN.HEADS, tl.int32) if PLAN.HEIGHT > 0 else tl.num_programs(1)
+    index = thread // (ELEMENTS * PLAN.PIXELS) * PLAN.PIXELS + thread % PLAN.PIXELS
+    pixels = height * width
+    offset = (start % pixels).to(tl.int32) + tl.minimum(index, (stop - start).to(tl.int32) - 1)
+    image, pixel = (start // pixels).to(tl.int64) + offset // pixels, offset % pixels
+    element, exists = thread // PLAN.PIXELS % ELEMENTS, index < stop - start
+    return Place(
+        element, index, exists, image, pixel, pixel // width, pixel % width, height, width, heads
+    )
 
 
 @triton.jit
-def neighbour(
-    pixel: Tile, dy: Scalar, dx: Scalar, height: Scalar, width: Scalar
-) -> tuple[Tile, Tile]:
-    """The pixel at an offset, and whether it lies inside the image."""
-    y, x = pixel // width + dy, pixel % width + dx
-    return y * width + x, (y >= 0) & (y < height) & (x >= 0) & (x < width)
+def per_thread(pointer: Pointer, offsets: Tile) -> Pointer:
+    """Their sum, with a hint that makes Triton spread a load over the last axis alone. It would
+    otherwise pick an axis by its version, and shuffle tiles through shared memory. No pointer is
+    known to be aligned, so the hint cannot widen a load."""
+    pointer += offsets
+    return tl.max_contiguous(pointer, [1, 1, pointer.shape[2]])
 
 
-@triton.jit(do_not_specialize=[*SIZES, "centre_image", "window_image"])
-def window_dot(
-    weights: Pointer,
-    centres: Pointer,
-    windows: Pointer,
-    centre_image: Scalar,
-    window_image: Scalar,
-    scale: Scalar,
-    outside: Scalar,
-    heads: Scalar,
-    height: Scalar,
-    width: Scalar,
-    first_plane: Scalar,
-    start: Scalar,
-    count: Scalar,
-    ROWS: tl.constexpr,
-    G: tl.constexpr,
-    D: tl.constexpr,
-    K: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    KEY_BLOCK: tl.constexpr,
-    PIXELS: tl.constexpr,
+@triton.jit
+def own_scratch(scratch: Pointer, index: Tile, block_floats: Scalar, PLAN: tl.constexpr) -> Pointer:
+    """A pixel's first entry. The scratch is [block, head, block_floats]."""
+    block = (index // PLAN.PIXELS).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    return per_thread(scratch, block * block_floats + index % PLAN.PIXELS)
+
+
+@triton.jit
+def first_channel(
+    maps: Pointer, image: Tile, element: Tile, at: Place, ELEMENTS: tl.constexpr, D: tl.constexpr
+) -> tuple[Pointer, Scalar]:
+    """The thread's pixel in maps [images, D, heads, ELEMENTS, pixels], and the channels' stride."""
+    pixels, heads = (at.height * at.width).to(tl.int64), at.heads
+    plane = (image * D * heads + tl.program_id(1)) * ELEMENTS + element
+    return per_thread(maps, plane * pixels + at.pixel), pixels * heads * ELEMENTS
+
+
+@triton.jit
+def part_of(
+    qkv: Pointer, PART: tl.constexpr, element: Tile, at: Place, PLAN: tl.constexpr
+) -> tuple[Pointer, Scalar]:
+    return first_channel(qkv, 3 * at.image + PART, element, at, PLAN.G, PLAN.D)
+
+
+@triton.jit
+def neighbour(at: Place, t: Scalar, K: tl.constexpr) -> tuple[Tile, Tile]:
+    """How far along the map the window offset t lies, and whether it is inside the image. If not,
+    the pixel itself stands in, with a weight of 0: that is cheaper than masked loads."""
+    dy, dx = t // K - K // 2, t % K - K // 2
+    y, x = at.y + dy, at.x + dx
+    inside = (y.to(tl.uint32) < at.height) & (x.to(tl.uint32) < at.width)
+    return tl.where(inside, dy * at.width + dx, 0), inside
+
+
+@triton.jit
+def zero_channels(like: Tile, D: tl.constexpr) -> Channels:
+    """One by one, or for a wide head in runs: compiling takes the square of the tuple's length."""
+    RUN: tl.constexpr = 8 if D > 16 else 1
+    channels: Channels = ()
+    for _ in tl.static_range(D // RUN):
+        channels += (zeros_like(like + tl.arange(0, RUN)[:, None, None]),)
+    for _ in tl.static_range(D % RUN):
+        channels += (zeros_like(like),)
+    return channels
+
+
+@triton.jit
+def next_run(maps: Pointer, stride: Scalar, run: Tile) -> tuple[Pointer, Pointer]:
+    """Where a run's channels lie, and where the next run starts."""
+    d = tl.arange(0, run.shape[0])[:, None, None]
+    return per_thread(maps, d * stride), maps + run.shape[0] * stride
+
+
+@triton.jit
+def load_channels(
+    maps: Pointer, stride: Scalar, scale: Scalar, at: Place, D: tl.constexpr
+) -> Channels:
+    return add_weighted(zero_channels(at.pixel, D), scale, maps, stride, False)
+
+
+@triton.jit
+def store_channels(
+    maps: Pointer, stride: Scalar, channels: Channels, scale: Scalar, mask: Tile, ADD: tl.constexpr
 ) -> None:
-    """weights[i, t, m, p] = scale * Σ_d centres[d, i, p] windows[d, m, p + t], for one row of the
-    window. Offsets that leave the image get the value `outside`."""
-    plane, column = locate(count, PIXELS)
-    column = column[None, None, :]
-    key_blocks: tl.constexpr = (G + KEY_BLOCK - 1) // KEY_BLOCK
-    i = (tl.program_id(2) // key_blocks * ROW_BLOCK + tl.arange(0, ROW_BLOCK))[:, None, None]
-    m = (tl.program_id(2) % key_blocks * KEY_BLOCK + tl.arange(0, KEY_BLOCK))[None, :, None]
-    pixels = (height * width).to(tl.int64)
-    centres, centre_stride = head_maps(
-        centres, centre_image, first_plane + plane, heads, pixels, ROWS
-    )
-    windows, window_stride = head_maps(windows, window_image, first_plane + plane, heads, pixels, G)
-    centres += i * pixels + (start + column)
-    has_centre = (i < ROWS) & (column < count)
-
-    dy = tl.program_id(1)
-    for dx in range(K):
-        source, inside = neighbour(start + column, dy - K // 2, dx - K // 2, height, width)
-        sums = tl.zeros((ROW_BLOCK, KEY_BLOCK, PIXELS), tl.float32)
-        centre_at, key_at, has_key = centres, windows + m * pixels + source, inside & (m < G)
-        for _ in tl.range(D, loop_unroll_factor=2):
-            centre = tl.load(centre_at, has_centre, other=0.0).to(tl.float32)
-            sums += centre * tl.load(key_at, has_key, other=0.0).to(tl.float32)
-            centre_at += centre_stride
-            key_at += window_stride
-        entry = ((plane * ROWS + i) * K * K + dy * K + dx) * G + m
-        tl.store(
-            weights + entry * count + column,
-            tl.where(inside, sums * scale, outside),
-            has_centre & (m < G),
-        )
+    for d in tl.static_range(len(channels)):
+        run, maps = next_run(maps, stride, channels[d])
+        values = channels[d] * scale
+        if ADD:
+            values += tl.load(run, mask, other=0.0)
+        tl.store(run, values, mask)
 
 
-@triton.jit(
-    do_not_specialize=[*SIZES, "target_image", "source_image", "target_start", "target_count"]
-)
-def window_sum(
-    targets: Pointer,
-    weights: Pointer,
-    sources: Pointer,
-    target_image: Scalar,
-    source_image: Scalar,
-    scale: Scalar,
-    target_start: Scalar,
-    target_count: Scalar,
-    heads: Scalar,
-    height: Scalar,
-    width: Scalar,
-    first_plane: Scalar,
-    start: Scalar,
-    count: Scalar,
-    ROWS: tl.constexpr,
-    G: tl.constexpr,
-    D: tl.constexpr,
-    K: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    ADD: tl.constexpr,
-    ROW_BLOCK: tl.constexpr,
-    CHANNEL_BLOCK: tl.constexpr,
-    PIXELS: tl.constexpr,
-) -> None:
-    """targets[d, i, p] = scale * Σ_(t, m) weights[i, t, m, p] sources[d, m, p + t]
+@triton.jit
+def dot(centre: Channels, maps: Pointer, stride: Scalar) -> Tile:
+    """Σ_d centre[d] maps[d, m]"""
+    total = -0.0
+    for d in tl.static_range(len(centre)):
+        run, maps = next_run(maps, stride, centre[d])
+        total += tl.sum(centre[d] * tl.load(run).to(tl.float32), 0, keep_dims=True)
+    return total
 
-    TRANSPOSED, each target gathers from the pixels that saw it, so no atomics are needed:
-    targets[d, m, p] = scale * Σ_(t, i) weights[i, t, m, p - t] sources[d, i, p - t]
-    """
-    TARGETS: tl.constexpr = G if TRANSPOSED else ROWS
-    SOURCES: tl.constexpr = ROWS if TRANSPOSED else G
-    SIGN: tl.constexpr = -1 if TRANSPOSED else 1
-    plane, column = locate(target_count, PIXELS)
-    column = column[None, None, :]
-    pixel = target_start + column
-    own = (tl.program_id(1) * ROW_BLOCK + tl.arange(0, ROW_BLOCK))[:, None, None]
-    d = tl.arange(0, CHANNEL_BLOCK)[None, :, None]
-    if D > CHANNEL_BLOCK:  # otherwise d is constant, and the compiler drops the padding
-        d += tl.program_id(2) * CHANNEL_BLOCK
-    pixels = (height * width).to(tl.int64)
-    targets, target_stride = head_maps(
-        targets, target_image, first_plane + plane, heads, pixels, TARGETS
-    )
-    sources, source_stride = head_maps(
-        sources, source_image, first_plane + plane, heads, pixels, SOURCES
-    )
 
-    weight_step = K * K * G * count if TRANSPOSED else count
-    sums = tl.zeros((ROW_BLOCK, CHANNEL_BLOCK, PIXELS), tl.float32)
-    for t in range(K * K):
-        source, inside = neighbour(
-            pixel, SIGN * (t // K - K // 2), SIGN * (t % K - K // 2), height, width
-        )
-        attending = (source if TRANSPOSED else pixel) - start
-        inside &= (attending >= 0) & (attending < count)
-        # Both start at the first source element, and step through the others.
-        entry = ((plane * ROWS + (0 if TRANSPOSED else own)) * K * K + t) * G + (
-            own if TRANSPOSED else 0
-        )
-        weight_at, has_weight = weights + entry * count + attending, inside & (own < TARGETS)
-        value_at, has_value = sources + d * source_stride + source, inside & (d < D)
-        for _ in range(SOURCES):
-            weight = tl.load(weight_at, has_weight, other=0.0)
-            sums += weight * tl.load(value_at, has_value, other=0.0).to(tl.float32)
-            weight_at += weight_step
-            value_at += pixels
-
-    targets += d * target_stride + own * pixels + pixel
-    exists = (own < TARGETS) & (d < D) & (column < target_count)
-    sums *= scale
-    if ADD:
-        sums += tl.load(targets, exists, other=0.0)
-    tl.store(targets, sums, exists)
+@triton.jit
+def add_weighted(
+    sums: Channels, weights: Tile, maps: Pointer, stride: Scalar, OVER_M: tl.constexpr
+) -> Channels:
+    """sums[d] + weights * maps[d], with the products summed over m if OVER_M."""
+    updated: Channels = ()
+    for d in tl.static_range(len(sums)):
+        run, maps = next_run(maps, stride, sums[d])
+        product = weights * tl.load(run).to(tl.float32)
+        if OVER_M:
+            product = tl.sum(product, 1, keep_dims=True)
+        updated += (sums[d] + product,)
+    return updated

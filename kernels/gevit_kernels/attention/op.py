@@ -1,6 +1,5 @@
 """The attention operator: checks, dispatch and autograd."""
 
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -10,10 +9,7 @@ from gevit_kernels.attention import reference
 from gevit_kernels.attention.checks import check_dropout, check_tensors
 from gevit_kernels.attention.dropout import draw_keys
 from gevit_kernels.attention.problem import Problem
-from gevit_kernels.backends import choose_backend, has_tangent
-
-# Imported on first use: each brings in a compiler.
-_MODULES = {"numba": "gevit_kernels.attention.cpu", "triton": "gevit_kernels.attention.gpu"}
+from gevit_kernels.backends import choose_backend, has_tangent, is_plain_call, load_backend
 
 
 def local_attention(
@@ -61,13 +57,11 @@ def local_attention(
         )
     columns = qkv.shape[4] * window_slots.shape[-1] ** 2
     keys = draw_keys(columns, qkv.device) if dropout else None
-    return fused_forward(
-        qkv, embeddings.float(), window_slots, group_slots, keys, scale, dropout, backend
-    )
+    run = _Direct.apply if is_plain_call(qkv, embeddings) else fused_forward
+    return run(qkv, embeddings.float(), window_slots, group_slots, keys, scale, dropout, backend)
 
 
-@torch.library.custom_op("gevit::local_attention", mutates_args=())
-def fused_forward(
+def _forward(
     qkv: Tensor,
     embeddings: Tensor,
     window_slots: Tensor,
@@ -80,11 +74,10 @@ def fused_forward(
     if not len(qkv):
         return _empty_output(qkv, embeddings, window_slots)
     problem = Problem.of(qkv, embeddings, window_slots, group_slots, keys, scale, dropout)
-    return import_module(_MODULES[backend]).forward(problem)
+    return load_backend("attention", backend).forward(problem)
 
 
-@torch.library.custom_op("gevit::local_attention_backward", mutates_args=())
-def fused_backward(
+def _backward(
     grad_out: Tensor,
     qkv: Tensor,
     embeddings: Tensor,
@@ -98,7 +91,7 @@ def fused_backward(
     if not len(qkv):
         return qkv.new_zeros(qkv.shape), embeddings.new_zeros(embeddings.shape)
     problem = Problem.of(qkv, embeddings, window_slots, group_slots, keys, scale, dropout)
-    return import_module(_MODULES[backend]).backward(problem, grad_out.contiguous())
+    return load_backend("attention", backend).backward(problem, grad_out.contiguous())
 
 
 def _empty_output(qkv: Tensor, embeddings: Tensor, window_slots: Tensor, *_: Any) -> Tensor:
@@ -121,6 +114,26 @@ def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     return *fused_backward(grad_out, *ctx.saved_tensors, *ctx.settings), *[None] * 6
 
 
+class _Direct(torch.autograd.Function):
+    """The custom op without its dispatch, which takes longer than a small call's kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        out = _forward(*inputs)
+        _save_inputs(ctx, inputs, out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() or not is_plain_call(grad_out):
+            return _differentiate(ctx, grad_out)
+        return *_backward(grad_out, *ctx.saved_tensors, *ctx.settings), *[None] * 6
+
+
+fused_forward = torch.library.custom_op("gevit::local_attention", _forward, mutates_args=())
+fused_backward = torch.library.custom_op(
+    "gevit::local_attention_backward", _backward, mutates_args=()
+)
 fused_forward.register_fake(_empty_output)
 fused_backward.register_fake(_empty_gradients)
 fused_forward.register_autograd(_differentiate, setup_context=_save_inputs)

@@ -1,0 +1,121 @@
+"""How the Triton kernels cut up a call: into chunks, blocks of pixels, and blocks of keys."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from math import gcd
+
+from gevit_kernels.attention.problem import Problem
+from gevit_kernels.gpu import ceil_div, padded
+
+SCRATCH_FLOATS = 96 * 2**20  # 384 MiB. Less means more launches, and emptier ones.
+WARP = 32
+LANES = 4 * WARP
+SECTOR = 8  # floats that memory moves as one
+# A thread's registers hold this many scores, or this many channels of its keys.
+SCORE_TILE, KEY_TILE = 32, 96
+UNROLL = 1
+# With the maps' size compiled in, addresses cost no instructions. Only a layer's first few sizes
+# get such kernels, so that images of ever new sizes do not compile without end.
+FIXED_SHAPES = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The sizes that are compiled in.
+
+    Each block of PIXELS pixels has its own scratch, so that the strides in it are constants. The
+    lower-case fields say where each sheet starts there. Every sheet has pixels as its last axis.
+    """
+
+    G: int
+    V: int
+    D: int
+    K: int
+    SLOTS: int
+    G_PAD: int
+    V_PAD: int
+    KEYS: int  # how many elements m a thread takes at a time
+    KEY_BLOCKS: int
+    PIXELS: int
+    LANES: int  # threads in a program
+    HEIGHT: int  # these three are 0 in the kernels for any size
+    WIDTH: int
+    HEADS: int
+    UNROLL: int
+    GATHER_UNROLL: int
+
+    scores: int  # [t, m, g]: q · k in base 2, and -inf outside the image; later their gradient
+    logits: int  # [slot, g]: q · embeddings in base 2
+    peaks: int  # [v, g]: each softmax row's largest score
+    inverses: int  # [v, g]: one over its total
+    # Backward only:
+    deltas: int  # [v, g]: Σ P dP
+    grad_logits: int  # [slot, g]
+    weights: int  # [t, m, v]: the probabilities after dropout, summed over g
+    grad_weights: int  # [t, m, v]
+    end: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Pixels `start` to `stop`, counted through the whole batch, for all heads."""
+
+    start: int
+    stop: int
+    blocks: int
+    splits_images: bool
+
+
+def make_plan(problem: Problem) -> Plan:
+    layer = problem.elements, problem.outputs, problem.channels, problem.window, problem.slots
+    shape, fixed = (problem.height, problem.width, problem.heads), _fixed_shapes(layer)
+    if len(fixed) < FIXED_SHAPES:
+        fixed.add(shape)
+    return _plan(*layer, shape if shape in fixed else (0, 0, 0), LANES)
+
+
+@cache
+def _fixed_shapes(layer: tuple[int, ...]) -> set[tuple[int, int, int]]:
+    return set()
+
+
+@cache
+def _plan(
+    elements: int,
+    outputs: int,
+    channels: int,
+    window: int,
+    slots: int,
+    shape: tuple[int, int, int],
+    lanes: int,
+) -> Plan:
+    pixels = max(WARP // padded(elements), SECTOR)
+    fitting = min(SCORE_TILE // padded(max(elements, outputs)), KEY_TILE // padded(channels))
+    keys = max(min(padded(elements), 4, padded(fitting + 1) // 2), 1)
+    entries = window**2 * elements
+    scores, logits, rows = entries * elements, slots * elements, outputs * elements
+    starts = [0]
+    for size in scores, logits, rows, rows, rows, logits, entries * outputs, entries * outputs:
+        starts.append(starts[-1] + ceil_div(size * pixels, WARP) * WARP)
+    if starts[-1] >= 2**31:
+        raise ValueError(
+            f"a window of {window} with a group of {elements} elements is past the limit of the "
+            f"triton backend: {pixels} pixels would need {starts[-1] / 2**28:.0f} GiB of scratch"
+        )
+    sizes = elements, outputs, channels, window, slots, padded(elements), padded(outputs)
+    blocks = keys, ceil_div(elements, keys), pixels, lanes
+    return Plan(*sizes, *blocks, *shape, UNROLL, 4 if channels <= 12 else 1, *starts)
+
+
+def chunks(problem: Problem, plan: Plan, block_floats: int) -> Iterator[Chunk]:
+    """Cover the call with chunks of about equal size, whose scratch fits in `SCRATCH_FLOATS`."""
+    # This many blocks fill whole programs, whether a thread has one g or one v.
+    step = plan.LANES // gcd(plan.LANES, plan.PIXELS * plan.G, plan.PIXELS * plan.V)
+    fitting = max(SCRATCH_FLOATS // (block_floats * problem.heads * step), 1) * step * plan.PIXELS
+    splits_images = fitting < problem.pixels
+    unit, total = 1 if splits_images else problem.pixels, problem.batch * problem.pixels
+    count = ceil_div(total // unit, ceil_div(total // unit, fitting // unit)) * unit
+    for start in range(0, total, count):
+        stop = min(start + count, total)
+        yield Chunk(start, stop, ceil_div(stop - start, step * plan.PIXELS) * step, splits_images)

@@ -1,0 +1,50 @@
+"""What the Triton kernels of all operators share."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+
+# All one type to Triton; the names are for the reader.
+Pointer: TypeAlias = tl.tensor
+Scalar: TypeAlias = tl.tensor
+Tile: TypeAlias = tl.tensor
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`, compiled once for all sizes and alignments of its run-time arguments."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.annotation is tl.tensor]
+    return triton.jit(function, do_not_specialize=names, do_not_specialize_on_alignment=names)
+
+
+def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Run a kernel on the device of its first argument. Triton itself takes the current one."""
+    with torch.cuda.device_of(arguments[0]):
+        # Triton 3.10 no longer fuses multiply-adds by default.
+        program.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **options)
+
+
+def ceil_div(count: int, size: int) -> int:
+    """Triton's own costs microseconds on the host, as does its `next_power_of_2`."""
+    return -(-count // size)
+
+
+def padded(count: int) -> int:
+    """The side of the smallest tile that holds `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+@triton.jit
+def add_product(total: Tile, left: Tile, right: Tile) -> Tile:
+    """total + left @ right on the tensor cores. Three TF32 products keep float32's precision."""
+    return total + tl.dot(left.to(tl.float32), right.to(tl.float32), input_precision="tf32x3")
+
+
+@triton.jit
+def zeros_like(tile: Tile) -> Tile:
+    """In float32, whatever the tile holds."""
+    return tl.zeros(tile.shape, tl.float32)
