@@ -83,6 +83,14 @@ def process_table(records, cold):
     ]
 
 
+def plain_table(records):
+    rows = [r for r in records if r.get("plain")]
+    return [
+        ["Model", "Batch", "Step, ms", "MiB"],
+        *([r["name"], str(r["batch"]), milliseconds(r), mebibytes(r["peak_bytes"])] for r in rows),
+    ]
+
+
 def markdown(table):
     header, *rows = table
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
@@ -94,6 +102,7 @@ def section(results):
     peak = next(r for r in records if r["name"] == "matrix product")
     parts = {
         "Training step": ratio_table(records, STEP),
+        "Training step of the models without group attention": plain_table(records),
         "Forward": ratio_table(records, "forward"),
         "Where the gain is smallest": smallest_gains(records),
         "Large inputs": process_table(records, cold=False),

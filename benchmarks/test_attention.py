@@ -8,6 +8,7 @@ from benchmarks.workloads import (
     DEVICE,
     HEADLINE,
     MAIN,
+    PLAIN,
     SWEEP,
     Layer,
     Projections,
@@ -56,6 +57,14 @@ def test_speed(benchmark, name, mode, implementation):
     if mode == "training step" and isinstance(workload, Layer) and not workload.lifts:
         benchmark.extra_info["multiply_adds"] = workload.multiply_adds()
     measure(benchmark, function, warm_up=ON_GPU or implementation != "eager")
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_plain_models(benchmark, name):
+    workload = PLAIN[name]
+    benchmark.group = "models without group attention: training step"
+    benchmark.extra_info.update(name=name, plain=True, batch=workload.batch)
+    measure(benchmark, workload.training_step(*workload.build("auto")))
 
 
 def test_matrix_product(benchmark):

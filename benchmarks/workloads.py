@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from gevit import FusedGroupAttention, FusedLiftingAttention, Group, create_model
+from gevit.training.step import EAGER_CALLS, Graphed
 from gevit_kernels import mix_channels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -95,7 +96,7 @@ class Projections(torch.nn.Module):
 
     def forward(self, x):
         layers = self.layer.query, self.layer.key, self.layer.value
-        query, key, value = (mix_channels(p.weight.flatten(1), x, p.bias) for p in layers)
+        query, key, value = (mix_channels(p.weight, x, p.bias) for p in layers)
         return self.layer.wout(query + key + value)
 
 
@@ -105,20 +106,10 @@ def inference(module, x):
 
 
 def as_cuda_graph(step):
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(3):
-            step()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-
-    def replay(_keeps_the_tensors_alive=step):
-        graph.replay()
-
-    return replay
+    graphed = Graphed(step)
+    for _ in range(EAGER_CALLS + 1):
+        graphed()
+    return graphed
 
 
 def sized(workload, on_cpu):
@@ -134,6 +125,15 @@ MAIN = {
     "layer, D4": sized(Layer("D4"), 2),
     "gevit_rotmnist": Model("gevit_rotmnist", 8, 28),
     "gevit_pcam": sized(Model("gevit_pcam", 8, 96), 2),
+    "hybrid": sized(Model("hybrid", 8, 96), 4),
+    "hybrid_lifted": Model("hybrid_lifted", 32, 28),
+    "gevit_patch": Model("gevit_patch", 8, 96),
+}
+# These have no attention to fuse.
+PLAIN = {
+    "gcnn": Model("gcnn", 32, 28),
+    "vit_mnist": Model("vit_mnist", 64, 28),
+    "vit_imagenet10": Model("vit_imagenet10", 16, 256),
 }
 SWEEP = {
     "layer, C12": sized(Layer("C12", batch=4), 1),
@@ -151,4 +151,7 @@ SWEEP = {
     "batch 1": Layer(batch=1),
     "lifting, D4, RGB 96x96": sized(Layer("D4", channels=3, head_width=6, side=96, lifts=True), 2),
     "gevit_cifar10": sized(Model("gevit_cifar10", 8, 32), 2),
+    "gevit_small": Model("gevit_small", 8, 28),
+    "gevit_global": sized(Model("gevit_global", 8, 28), 1),
+    "gsa_rotmnist": sized(Model("gsa_rotmnist", 8, 28), 2),
 }

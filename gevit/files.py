@@ -1,17 +1,76 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files so that a crash or a full disk never leaves half of one, and reading them back."""
 
+import csv
+import json
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 from uuid import uuid4
 
+import safetensors.torch
+from torch import Tensor
 
-def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{uuid4().hex}.partial")
+PARTIAL = ".partial"
+
+
+@contextmanager
+def atomic_file(path: Path, mode: str = "b", **options: Any) -> Iterator[IO[Any]]:
+    """A new file, which takes the place of `path` once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid4().hex}{PARTIAL}")
     try:
-        with partial.open("xb") as file:
-            file.write(content)
+        with partial.open("x" + mode, **options) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic_file(path, "t", encoding="utf-8") as file:
+        json.dump(content, file, indent=2)
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    with atomic_file(path, "t", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        csv.writer(file).writerows(map(_as_text, row) for row in rows)
+
+
+def _as_text(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@"))
+    return f"'{cell}" if is_formula else cell
+
+
+def write_tensors(
+    path: Path, tensors: dict[str, Tensor], kind: str, version: int, header: dict[str, Any]
+) -> None:
+    """Safetensors, with `header` and the format's version as JSON under the metadata key `kind`."""
+    metadata = {kind: json.dumps({"format_version": version} | header)}
+    tensors = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
+    with atomic_file(path) as file:
+        file.write(safetensors.torch.save(tensors, metadata))
+
+
+def read_tensors(
+    path: Path, kind: str, version: int, description: str
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[kind])
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise ValueError(f"{path} is damaged, or is not {description} that gevit saved") from error
+    check_version(path, header.pop("format_version"), version)
+    return tensors, header
+
+
+def check_version(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise ValueError(
+            f"{path} has format {found}, and this gevit reads formats up to {newest}: upgrade gevit"
+        )

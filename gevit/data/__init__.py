@@ -1,6 +1,6 @@
 """Datasets, split for training."""
 
-from gevit.data.digits import rotated_digits
-from gevit.data.splits import Examples, Splits
+from gevit.data.catalogue import NAMES, load_data
+from gevit.data.splits import Examples, Request, Splits
 
-__all__ = ["Examples", "Splits", "rotated_digits"]
+__all__ = ["NAMES", "Examples", "Request", "Splits", "load_data"]

@@ -1,16 +1,40 @@
-"""Image transforms that work on whole batches."""
-
-import math
+"""Transforms of whole batches [N, C, H, W]."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+LUMA = 0.299, 0.587, 0.114  # ITU-R BT.601
 
-def rotate_randomly(images: Tensor, generator: torch.Generator) -> Tensor:
-    """Turn each of the square float images [N, C, S, S] by its own angle. Corners become 0."""
-    angles = torch.rand(len(images), generator=generator).to(images.device) * (2 * math.pi)
-    cos, sin, zero = angles.cos(), angles.sin(), torch.zeros_like(angles)
-    matrices = torch.stack([cos, -sin, zero, sin, cos, zero], dim=1).view(-1, 2, 3)
+
+def as_floats(images: Tensor) -> Tensor:
+    return images / 255 if images.dtype == torch.uint8 else images
+
+
+def to_shape(images: Tensor, channels: int, side: int) -> Tensor:
+    """Grey or RGB squares, in the same dtype. Nothing is cropped, so this commutes with quarter
+    turns and mirrors."""
+    if images.shape[1:] == (channels, side, side):
+        return images
+    if images.shape[1] != channels and {images.shape[1], channels} != {1, 3}:
+        raise ValueError(
+            f"the model takes {channels} channels, and the images have {images.shape[1]}"
+        )
+    shaped = images.float()
+    if shaped.shape[2:] != (side, side):
+        shaped = F.interpolate(shaped, (side, side), mode="bilinear", antialias=True)
+    if shaped.shape[1] > channels:
+        shaped = (shaped * shaped.new_tensor(LUMA).view(3, 1, 1)).sum(1, keepdim=True)
+    shaped = shaped.expand(-1, channels, -1, -1)
+    # The offset keeps exact halves, which are common, from rounding by the order of a sum.
+    return (shaped + 0.501).to(torch.uint8) if images.dtype == torch.uint8 else shaped
+
+
+def rotate(images: Tensor, angles: Tensor, shifts: Tensor | None = None) -> Tensor:
+    """Turn square float images anticlockwise by `angles` [N] in radians, and move them by `shifts`
+    [N, 2] in pixels. The border's colour fills what comes into view."""
+    cos, sin = angles.cos(), angles.sin()
+    x, y = (torch.zeros_like(cos),) * 2 if shifts is None else 2 * shifts.T / images.shape[-1]
+    matrices = torch.stack([cos, -sin, x, sin, cos, y], dim=1).view(-1, 2, 3).to(images)
     grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)

@@ -12,6 +12,7 @@ from gevit.layers.basic import NORM_EPS, Pointwise
 from gevit.layers.positions import (
     PositionNetwork,
     distinct_coordinates,
+    position_tables,
     tables_are_equivariant,
     warn_not_equivariant,
 )
@@ -36,6 +37,7 @@ class LocalAttention(nn.Module):
         patch_size: the side of the attention window; odd.
         attention_dropout_rate: the chance that an attention weight is dropped in training.
         backend: "auto", "numba", "triton" or "reference".
+        encoding: "gevit", or "gsa" for that of GSA-Nets, the baseline that GE-ViT corrects.
     """
 
     lifts: ClassVar[bool]
@@ -61,6 +63,7 @@ class LocalAttention(nn.Module):
         attention_dropout_rate: float = 0.0,
         *,
         backend: str = "auto",
+        encoding: str = "gevit",
     ) -> None:
         super().__init__()
         sizes = {
@@ -77,7 +80,7 @@ class LocalAttention(nn.Module):
         check_backend(backend)
         self.in_channels, self.mid_channels = int(in_channels), int(mid_channels)
         self.out_channels, self.num_heads = int(out_channels), int(num_heads)
-        self.patch_size, self.backend = int(patch_size), backend
+        self.patch_size, self.backend, self.encoding = int(patch_size), backend, encoding
 
         group = Group(group)
         self.group = GroupState(group)
@@ -94,13 +97,11 @@ class LocalAttention(nn.Module):
         self.wout = Pointwise(mid_channels * num_heads, out_channels)
         self.add_module(self.dropout_name, nn.Dropout(attention_dropout_rate))
 
-        rows, columns = (
-            c.to(self.query.weight.dtype) for c in group.window_coordinates(patch_size)
-        )
-        self.register_buffer("row_indices", rows)
-        self.register_buffer("col_indices", columns)
+        rows, columns, elements = position_tables(group, patch_size, encoding)
+        self.register_buffer("row_indices", rows.to(self.query.weight.dtype))
+        self.register_buffer("col_indices", columns.to(self.query.weight.dtype))
         if not self.lifts:
-            self.register_buffer("g_indices", group.relative_elements())
+            self.register_buffer("g_indices", elements)
         self.index_tables()
         self.to(self.query.weight.device)
 
@@ -151,7 +152,8 @@ class LocalAttention(nn.Module):
         self.index_tables()
         # All modules of one `load_state_dict` get the same list of errors, so it names the load.
         load = arguments[-1]
-        if not load and load is not self._last_warned_load and not self.has_equivariant_tables():
+        is_news = not load and load is not self._last_warned_load and self.encoding == "gevit"
+        if is_news and not self.has_equivariant_tables():
             LocalAttention._last_warned_load = load
             warn_not_equivariant(Group(self.group))
 
@@ -228,7 +230,7 @@ class LocalAttention(nn.Module):
             raise TypeError(f"{name} has the dtype {weight.dtype}, but its input is {x.dtype}")
 
     def extra_repr(self) -> str:
-        return f"window={self.patch_size}, heads={self.num_heads}, backend={self.backend!r}"
+        return f"patch_size={self.patch_size}, heads={self.num_heads}, backend={self.backend!r}"
 
 
 class FusedLiftingAttention(LocalAttention):

@@ -47,6 +47,12 @@ class SymmetricMaxPool(nn.Module):
         kernel = [min(side, 2 + side % 2) for side in maps.shape[-2:]]
         return F.max_pool2d(maps.flatten(1, -3), kernel, stride=2).unflatten(1, maps.shape[1:-2])
 
+    def input_side(self, side: int) -> int:
+        return 2 * side if side > 1 else 1
+
+    def output_side(self, side: int) -> int:
+        return max(side // 2, 1)
+
 
 class Dropout(nn.Dropout):
     """On a CPU, comparing uniform numbers is three times as fast as torch's Bernoulli sampler."""
@@ -64,12 +70,12 @@ class Standardise(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...], persistent: bool) -> None:
         super().__init__()
         if len(mean) != len(std) or min(std) <= 0:
             raise ValueError(f"each mean needs a positive std, got mean={mean} and std={std}")
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
+        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1), persistent)
+        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1), persistent)
 
     def forward(self, images: Tensor) -> Tensor:
         if not images.is_floating_point():

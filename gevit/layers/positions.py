@@ -39,6 +39,19 @@ class PositionNetwork(nn.Sequential):
         return embed_coordinates(coordinates, self.weights(), NORM_EPS)
 
 
+def position_tables(group: Group, window: int, encoding: str) -> tuple[Tensor, Tensor, Tensor]:
+    """The published `row_indices` and `col_indices` [V, K, K], and `g_indices` [V, G, G]."""
+    rows, columns = group.window_coordinates(window)
+    if encoding == "gevit":
+        return rows, columns, group.relative_elements()
+    if encoding != "gsa":
+        raise ValueError(f"unknown encoding {encoding!r}; choose 'gevit' or 'gsa'")
+    if group.mirrored:
+        raise ValueError(f"the encoding 'gsa' is defined for the groups Cn, not for {group}")
+    m, backwards = torch.arange(group.size, device="cpu"), group.inverses()
+    return rows[backwards], columns[backwards], (m + m[:, None, None] - m[:, None]) % group.size
+
+
 def distinct_coordinates(table: Tensor) -> tuple[Tensor, Tensor]:
     """A table's distinct values, and each entry's index among them."""
     return table.masked_fill(table.abs() < COORDINATE_NOISE, 0).unique(return_inverse=True)

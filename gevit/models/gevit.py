@@ -1,11 +1,14 @@
 """GE-ViT (Xu, Yang, Liu and He, 2023), with the published model's state dict."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from gevit.groups import Group, GroupState
 from gevit.layers import (
+    FusedGlobalGroupAttention,
+    FusedGlobalLiftingAttention,
     FusedGroupAttention,
     FusedLiftingAttention,
     Norm,
@@ -13,19 +16,19 @@ from gevit.layers import (
     SymmetricMaxPool,
 )
 from gevit.layers.attention import LocalAttention
-from gevit.layers.basic import Dropout, Standardise, crop
+from gevit.layers.basic import Dropout, crop
+from gevit.models.base import Classifier, ModelConfig, output_side, smallest_input
 
 
-@dataclass(frozen=True)
-class GEViTConfig:
-    in_channels: int
+@dataclass(frozen=True, kw_only=True)
+class GEViTConfig(ModelConfig):
     channels: int  # after lifting
     growth: tuple[int, ...]  # for each stage, the factor by which its first block widens
     crops: tuple[tuple[int, ...], ...]  # for each stage, the margin that each block cuts off
-    preset: str | None = None  # the one that it was derived from
     group: str = "C4"
     window: int = 5
-    num_classes: int = 10
+    global_attention: bool = False  # in place of the window, for images up to `image_size`
+    encoding: str = "gevit"  # or "gsa"
     heads: int = 9
     norm_after_blocks: bool = False
     pool_at_end: bool = False
@@ -35,18 +38,29 @@ class GEViTConfig:
     attention_dropout: float = 0.1
     value_dropout: float = 0.1
     pool_dropout: float = 0.0
-    # If given, the model first standardises each channel with these.
-    mean: tuple[float, ...] = ()
-    std: tuple[float, ...] = ()
+
+
+class Stem(NamedTuple):
+    """What comes before the attention layers."""
+
+    layers: nn.Module
+    channels: int
+    lifts: bool = False  # whether its maps have a group axis
 
 
 class Block(nn.Module):
     def __init__(
-        self, config: GEViTConfig, in_channels: int, channels: int, margin: int, backend: str
+        self,
+        config: GEViTConfig,
+        in_channels: int,
+        channels: int,
+        margin: int,
+        side: int,
+        backend: str,
     ) -> None:
         super().__init__()
         self.margin, dropout = margin, _dropout_class(backend)
-        attention = _attention(FusedGroupAttention, config, in_channels, channels, backend)
+        attention = _attention(config, in_channels, channels, side, backend, lifts=False)
         self.attention = nn.Sequential(
             *_norm_and_swish(in_channels, backend),
             attention,
@@ -70,32 +84,37 @@ class Block(nn.Module):
         maps = crop(self.attention(maps), self.margin) + self.shortcut(crop(maps, self.margin))
         return maps + self.mlp(maps)
 
+    def input_side(self, side: int) -> int:
+        return side + 2 * self.margin
 
-class GEViT(nn.Module):
-    """Images [B, C, H, W] -> logits [B, classes], invariant under the group. Any size will do
-    that outlasts the crops."""
+    def output_side(self, side: int) -> int:
+        return side - 2 * self.margin
+
+
+class GEViT(Classifier):
+    """Invariant under the group. Any image size will do that outlasts the crops."""
 
     def __init__(self, config: GEViTConfig, backend: str = "auto") -> None:
-        super().__init__()
-        if config.num_classes < 1:
-            raise ValueError(f"num_classes must be positive, got {config.num_classes}")
-        self.config = config
+        super().__init__(config, backend)
         self.group = GroupState(Group(config.group))
-        channels, dropout = config.channels, _dropout_class(backend)
-        self.standardise = (
-            Standardise(config.mean, config.std) if config.mean or config.std else nn.Identity()
-        )
+        dropout = _dropout_class(backend)
         self.input_dropout = dropout(config.input_dropout)
-        self.lifting_self_attention = _attention(
-            FusedLiftingAttention, config, config.in_channels, channels, backend
-        )
-        self.lifting_normalization = Norm(channels, swish=True, backend=backend)
+        self.stem, channels, self.stem_lifts = self.make_stem()
+        side = output_side(self.stem, config.image_size)
+        if not self.stem_lifts:
+            self.lifting_self_attention = _attention(
+                config, channels, config.channels, side, backend, lifts=True
+            )
+            self.lifting_normalization = Norm(config.channels, swish=True, backend=backend)
+            channels = config.channels
 
         layers: list[nn.Module] = []
+        width = config.channels
         for stage, (growth, margins) in enumerate(zip(config.growth, config.crops, strict=True)):
-            width = channels * growth
+            width *= growth
             for margin in margins:
-                layers.append(Block(config, channels, width, margin, backend))
+                own_side = output_side(nn.Sequential(*layers), side)
+                layers.append(Block(config, channels, width, margin, own_side, backend))
                 channels = width
                 if config.norm_after_blocks:
                     layers += _norm_and_swish(channels, backend)
@@ -106,36 +125,44 @@ class GEViT(nn.Module):
         self.transformer = nn.Sequential(
             *layers, Pointwise(channels, config.num_classes, bias=False, backend=backend)
         )
-        self.smallest_side = _smallest_side(layers)
+        self.smallest_side = smallest_input(self)
         for layer in self.modules():
             if config.focused_start and isinstance(layer, LocalAttention):
                 layer.focus_on_positions()
 
-    def forward(self, images: Tensor) -> Tensor:
-        if images.dim() == 4 and min(images.shape[2:]) < self.smallest_side:
-            raise ValueError(
-                f"this model's crops need images of at least {self.smallest_side} pixels a side, "
-                f"got the shape {list(images.shape)}"
-            )
-        maps = self.lifting_self_attention(self.input_dropout(self.standardise(images)))
-        maps = self.transformer(self.lifting_normalization(maps))
+    def make_stem(self) -> Stem:
+        return Stem(nn.Identity(), self.config.in_channels)
+
+    @property
+    def head(self) -> nn.Module:
+        return self.transformer[-1]
+
+    def classify(self, inputs: Tensor) -> Tensor:
+        maps = self.stem(self.input_dropout(inputs))
+        if not self.stem_lifts:
+            maps = self.lifting_normalization(self.lifting_self_attention(maps))
+        maps = self.transformer(maps)
         logits = maps.mean((3, 4)) if self.config.mean_over_space else maps.sum((3, 4))
         return logits.amax(2)
 
 
 def _attention(
-    kind: type[LocalAttention], config: GEViTConfig, in_channels: int, channels: int, backend: str
+    config: GEViTConfig, in_channels: int, channels: int, side: int, backend: str, lifts: bool
 ) -> LocalAttention:
-    """Its heads are half as wide as its output."""
+    """Its heads are half as wide as its output. `side` is that of its maps."""
+    kind: type[LocalAttention] = FusedLiftingAttention if lifts else FusedGroupAttention
+    if config.global_attention:
+        kind = FusedGlobalLiftingAttention if lifts else FusedGlobalGroupAttention
     return kind(
         config.group,
         in_channels,
         channels // 2,
         channels,
         config.heads,
-        config.window,
+        side if config.global_attention else config.window,
         config.attention_dropout,
         backend=backend,
+        encoding=config.encoding,
     )
 
 
@@ -146,13 +173,3 @@ def _norm_and_swish(channels: int, backend: str) -> list[nn.Module]:
 
 def _dropout_class(backend: str) -> type[nn.Dropout]:
     return nn.Dropout if backend == "reference" else Dropout  # the reference is plain PyTorch
-
-
-def _smallest_side(layers: list[nn.Module]) -> int:
-    side = 1
-    for layer in reversed(layers):
-        if isinstance(layer, Block):
-            side += 2 * layer.margin
-        elif isinstance(layer, SymmetricMaxPool) and side > 1:
-            side *= 2
-    return side

@@ -142,7 +142,7 @@ def test_damaged_files_are_named(tmp_path, name, content):
 
 
 def test_other_mistakes_are_named(tmp_path):
-    with pytest.raises(ValueError, match="unknown model 'vit'; choose from gevit_small"):
+    with pytest.raises(ValueError, match=r"unknown model 'vit'; choose from .*gevit_small"):
         create_model("vit")
     with pytest.raises(FileNotFoundError):
         create_model("gevit_small", checkpoint=tmp_path / "missing.pt")

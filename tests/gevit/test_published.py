@@ -9,22 +9,29 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from gevit import FusedGroupAttention, FusedLiftingAttention, create_model
+from gevit.layers import FusedGlobalGroupAttention, FusedGlobalLiftingAttention
 from gevit.layers.positions import NotEquivariantWarning
 from tests.helpers import BACKENDS, COMPILED, SHARED, device_for, error, needs_shared
 
 pytestmark = needs_shared
 PUBLISHED = SHARED / "published"
 LAYERS = [
-    *(f"group_{name}" for name in ("c1", "c4", "c4_sharp", "c8", "c12", "d1", "d4")),
-    *(f"lifting_{name}" for name in ("c4", "c8", "d4")),
+    *(f"group_{name}" for name in ("c1", "c4", "c4_sharp", "c8", "c12", "d1", "d4", "global_c4")),
+    *(f"lifting_{name}" for name in ("c4", "c8", "d4", "global_c4")),
 ]
+KINDS = {
+    "group": FusedGroupAttention,
+    "lifting": FusedLiftingAttention,
+    "group_global": FusedGlobalGroupAttention,
+    "lifting_global": FusedGlobalLiftingAttention,
+}
 
 
 def published_layer(name, backend="auto"):
     path = PUBLISHED / "layers" / f"{name}.safetensors"
     with safe_open(path, "pt") as file:
         arguments = file.metadata()
-    kind = FusedGroupAttention if arguments.pop("kind") == "group" else FusedLiftingAttention
+    kind = KINDS[arguments.pop("kind")]
     layer = kind(
         arguments.pop("group"), **{k: int(v) for k, v in arguments.items()}, backend=backend
     )
@@ -86,3 +93,18 @@ def test_checkpoint_logits(name, told, backend):
     with torch.no_grad():
         logits = model.to(images.device).eval()(images)
     assert error(logits, digits[f"logits.{name}"][:count]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "transposed", "as_drawn"), [("vit_rotmnist", 970, None), ("vit_mnist", 283, 431)]
+)
+def test_the_vit_checkpoints_give_their_accuracy(name, transposed, as_drawn):
+    model = create_model("vit_mnist", checkpoint=PUBLISHED / "checkpoints" / f"{name}.pt").eval()
+    digits = load_file(PUBLISHED / "rotated_digits.safetensors")
+    images = digits["images"] / 255
+    with torch.no_grad():
+        logits, own_way = model((images.mT - 0.1307) / 0.3081), model(model.inputs(images))
+    assert error(logits[:16], digits[f"logits.{name}"]) < 1e-4
+    assert (logits.argmax(1) == digits["labels"]).sum() == transposed
+    assert (own_way.argmax(1) == digits["labels"]).sum() == (as_drawn or transposed)
+    assert model.config.mirrored == (as_drawn is None)

@@ -4,6 +4,8 @@
 table. Tiles are 16 by 16.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -31,7 +33,7 @@ def backward(grad: Tensor, eps: float, tensors: tuple[Tensor, ...]) -> tuple[Ten
     return gradients
 
 
-def _arguments(tensors: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], tuple[int, ...]]:
+def _arguments(tensors: tuple[Tensor, ...]) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     """Each network after its coordinates; and the blocks' heights, then their widths."""
     rows, columns, *parameters, elements = (tensor.contiguous() for tensor in tensors)
     inputs = (rows, *parameters[:6]), (columns, *parameters[6:]), elements

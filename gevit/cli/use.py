@@ -1,0 +1,96 @@
+"""`gevit evaluate` and `gevit predict`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from gevit.cli.common import (
+    DATA_HELP,
+    Backend,
+    BatchSize,
+    Mirrored,
+    ModelFile,
+    Preset,
+    Root,
+    console,
+    print_table,
+    printable,
+    ready_model,
+)
+
+SPLITS = "test", "validation", "train"
+
+
+def evaluate(
+    model: ModelFile,
+    data: Annotated[str | None, Option(help=DATA_HELP, show_default="the run's")] = None,
+    root: Root = None,
+    split: Annotated[str, Option(help="test, validation or train.")] = "test",
+    batch_size: BatchSize = 64,
+    preset: Preset = None,
+    mirrored: Mirrored = None,
+    backend: Backend = "auto",
+) -> None:
+    """Print a model's accuracy on a dataset, and on each class."""
+    from gevit.data import Request, load_data
+    from gevit.training.evaluation import in_model_classes, predictions
+    from gevit.training.folder import RunFolder
+
+    if split not in SPLITS:
+        raise ValueError(f"unknown split {split!r}; choose from {', '.join(SPLITS)}")
+    network = ready_model(model, preset, backend, mirrored)
+    if data is None:
+        if not (run := RunFolder(model if model.is_dir() else model.parent).settings()):
+            raise ValueError(f"{model} is not part of a run, so --data must name the dataset")
+        data, root = run["data"], root or (run["root"] and Path(run["root"]))
+    config = network.config
+    request = Request(
+        config.data_seed, config.in_channels, config.image_size, trained_on=config.trained_on
+    )
+    splits = load_data(data, request, root)
+    examples = in_model_classes(network, splits, getattr(splits, split))
+    right = predictions(network, examples, batch_size) == examples.labels
+
+    by_class = ((name, right[examples.labels == i]) for i, name in enumerate(network.class_names))
+    rows = [(name, f"{len(r):,}", f"{r.float().mean():.1%}") for name, r in by_class if len(r)]
+    print_table(["Class", "Images", "Accuracy"], rows)
+    console().print(
+        f"Accuracy: {right.double().mean():.2%} on {len(right):,} {split} images "
+        f"of {printable(splits.name)}"
+    )
+
+
+def predict(
+    model: ModelFile,
+    images: Annotated[list[Path], Argument(help="Image files, or folders of them.")],
+    csv: Annotated[Path | None, Option(help="Write every class's probability here.")] = None,
+    batch_size: BatchSize = 64,
+    preset: Preset = None,
+    mirrored: Mirrored = None,
+    backend: Backend = "auto",
+) -> None:
+    """Classify image files. One that cannot be read is named, and the rest go on."""
+    from gevit.files import write_csv
+    from gevit.prediction import list_images, predict_files
+
+    if csv and csv.suffix.lower() != ".csv":  # a slip must not replace an image or a model
+        raise ValueError(f"the name of a CSV file must end in .csv, unlike {csv}")
+    paths = list_images(images)
+    network = ready_model(model, preset, backend, mirrored)
+    chances, failures = predict_files(network, paths, batch_size)
+    names = network.class_names
+    rows = [(str(path), names[row.index(max(row))], max(row), row) for path, row in chances.items()]
+    if csv:
+        header = ["file", "class", "probability", *(f"p({name})" for name in names)]
+        write_csv(
+            csv, [header, *([*row[:2], *(round(p, 6) for p in (row[2], *row[3]))] for row in rows)]
+        )
+        console().print(f"Wrote {len(rows):,} predictions to {csv}")
+    else:
+        print_table(["File", "Class", "Probability"], ((*row[:2], f"{row[2]:.1%}") for row in rows))
+    for failure in failures:
+        console(errors=True).print(f"Error: {printable(failure)}")
+    if failures:
+        raise typer.Exit(1)

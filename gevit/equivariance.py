@@ -1,0 +1,164 @@
+"""Measures how equivariant any module is, layer by layer."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from gevit.data.transforms import rotate
+from gevit.groups import Group, GroupLike
+
+OUTPUT = "(output)"
+
+
+@dataclass(frozen=True)
+class LayerError:
+    """Relative L2 errors of one call of a module."""
+
+    name: str
+    kind: str
+    grid: float  # the largest over the group's quarter turns and mirrors
+    off_grid: float  # under a turn that resamples the image, inside the inscribed disc
+
+
+@dataclass(frozen=True)
+class EquivarianceReport:
+    group: Group
+    angle: float
+    tolerance: float
+    layers: list[LayerError]  # in the order in which they finish; the last is the whole model
+
+    @property
+    def first_broken(self) -> LayerError | None:
+        return next((layer for layer in self.layers if not layer.grid <= self.tolerance), None)
+
+
+@torch.no_grad()
+def check_equivariance(
+    model: nn.Module,
+    images: Tensor,
+    group: "GroupLike | None" = None,
+    angle: float = 45.0,
+    tolerance: float = 1e-4,
+) -> EquivarianceReport:
+    """Run `model` in eval mode on `images` [B, C, S, S] and on their transforms.
+
+    Outputs of [B, C, H, W] and [B, C, G, H, W] are to move with the image, tokens [B, N, C] may
+    change places, and anything else is to stay as it is.
+
+    Args:
+        group: by default that of the model's config, or else C4.
+        angle: the off-grid turn, in degrees.
+        tolerance: the largest grid error that counts as rounding.
+    """
+    if images.dim() != 4 or images.shape[2] != images.shape[3] or not images.is_floating_point():
+        raise ValueError(
+            f"images must be floats of the shape [batch, channels, side, side], "
+            f"got {images.dtype} {list(images.shape)}"
+        )
+    group = Group(group or getattr(getattr(model, "config", None), "group", "C4"))
+    upright = trace(model, images)
+
+    def errors(
+        moved: Tensor, element: int | None, move: Callable[[Tensor], Tensor], disc: bool
+    ) -> list[float]:
+        outputs = trace(model, moved)
+        return [
+            _error(outputs[key], output, group, element, move, disc) if key in outputs else math.inf
+            for key, output in upright.items()
+        ]
+
+    on_grid = [[0.0] * len(upright)]
+    for element in group.grid_elements()[1:]:
+        move = partial(group.transform, element=element)
+        on_grid.append(errors(move(images), element, move, disc=False))
+    steps = angle * group.rotations / 360
+    own_element = round(steps) % group.rotations if math.isclose(steps, round(steps)) else None
+    turn = partial(_turn, degrees=angle)
+    off_grid = errors(turn(images), own_element, turn, disc=True)
+
+    worst = torch.tensor(on_grid, dtype=torch.float64).amax(0).tolist()
+    layers = [
+        LayerError(*key[:2], *pair) for key, *pair in zip(upright, worst, off_grid, strict=True)
+    ]
+    return EquivarianceReport(group, angle, tolerance, layers)
+
+
+def trace(model: nn.Module, inputs: Tensor) -> dict[tuple[str, str, int], Tensor]:
+    """Each module's first float output in eval mode, by its name, its class and its call."""
+    outputs: dict[tuple[str, str, int], Tensor] = {}
+
+    def keep(name: str, module: nn.Module, _: Any, output: Any) -> None:
+        tensors = (
+            t for t in tree_leaves(output) if isinstance(t, Tensor) and t.is_floating_point()
+        )
+        if (tensor := next(tensors, None)) is not None:
+            calls = sum(key[0] == name for key in outputs)
+            outputs[name, type(module).__name__, calls] = (
+                tensor.detach().clone()
+            )  # the next may work in place
+
+    with ExitStack() as hooks, evaluating(model):
+        for name, module in model.named_modules():
+            if module is model or not isinstance(module, nn.Identity | nn.Dropout | nn.Sequential):
+                hooks.enter_context(module.register_forward_hook(partial(keep, name or OUTPUT)))
+        model(inputs)
+    if not outputs:
+        raise ValueError("the model returned no floating-point tensor")
+    return outputs
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _turn(maps: Tensor, degrees: float) -> Tensor:
+    planes = maps.flatten(1, -3)
+    return rotate(planes, torch.full((len(maps),), math.radians(degrees))).view(maps.shape)
+
+
+def _error(
+    actual: Tensor,
+    upright: Tensor,
+    group: Group,
+    element: int | None,
+    move: Callable[[Tensor], Tensor],
+    disc: bool,
+) -> float:
+    """`element` is the group's element that `move` applies, if it has one."""
+    actual, expected = actual.double(), upright.double()
+    if actual.shape != expected.shape:
+        return math.inf
+    if torch.equal(actual, expected):  # invariant, as a table of positions is
+        return 0.0
+    if expected.dim() == 3:
+        actual, expected = actual.sort(1).values, expected.sort(1).values
+    elif expected.dim() in (4, 5):
+        if expected.shape[-1] != expected.shape[-2]:
+            return math.inf
+        expected = move(expected)
+        if expected.dim() == 5 and expected.shape[2] == group.size and element is not None:
+            expected = expected[:, :, group.products()[group.inverses()[element]]]
+        elif expected.dim() == 5:  # no order is known along that axis
+            actual, expected = actual.sort(2).values, expected.sort(2).values
+        if disc:
+            offsets = (
+                torch.arange(expected.shape[-1], device=expected.device)
+                - (expected.shape[-1] - 1) / 2
+            )
+            inside = offsets.hypot(offsets[:, None]) <= expected.shape[-1] / 2
+            actual, expected = actual[..., inside], expected[..., inside]
+    return float((actual - expected).norm() / expected.norm())

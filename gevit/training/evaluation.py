@@ -1,0 +1,68 @@
+"""A model's answers."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from gevit.data import Examples, Splits
+from gevit.data.transforms import as_floats, to_shape
+from gevit.models import Classifier
+
+
+def model_inputs(model: Classifier, images: Tensor) -> Tensor:
+    """For ordinary images of any size, grey or RGB, as bytes or from 0 to 1."""
+    images = to_shape(images, model.config.in_channels, model.config.image_size)
+    return model.inputs(as_floats(images.to(next(model.parameters()).device)).contiguous())
+
+
+@torch.no_grad()
+def logits_for(model: Classifier, images: Tensor) -> Tensor:
+    return model(model_inputs(model, images))
+
+
+def predictions(model: Classifier, examples: Examples, batch_size: int) -> Tensor:
+    """Leaves the model in eval mode."""
+    model.eval()
+    answers = [logits_for(model, images).argmax(1) for images in _read_ahead(examples, batch_size)]
+    return torch.cat(answers).cpu() if answers else examples.labels
+
+
+def accuracy(
+    model: Classifier, examples: Examples, batch_size: int, accelerator: Accelerator | None = None
+) -> float:
+    """With an accelerator, its processes share the work."""
+    if accelerator is None:
+        return int((predictions(model, examples, batch_size) == examples.labels).sum()) / len(
+            examples
+        )
+    share = examples[accelerator.process_index :: accelerator.num_processes]
+    correct = (predictions(model, share, batch_size) == share.labels).sum()
+    return int(accelerator.reduce(correct.to(accelerator.device), "sum")) / len(examples)
+
+
+def in_model_classes(model: Classifier, data: Splits, examples: Examples) -> Examples:
+    """The examples, labelled by the model's numbers for their classes."""
+    names = model.class_names
+    if unknown := [name for name in data.classes if name not in names]:
+        if model.config.classes or len(names) != len(data.classes):
+            raise ValueError(f"the model has no class {unknown[0]!r}; it has {', '.join(names)}")
+        return examples  # its classes have no names, so their order is all there is
+    numbers = torch.tensor([names.index(name) for name in data.classes])
+    return Examples(examples.source, numbers[examples.labels], examples.rows)
+
+
+def _read_ahead(examples: Examples, batch_size: int) -> Iterator[Tensor]:
+    with ThreadPoolExecutor(1) as reader:
+        waiting = None
+        for rows in examples.rows.split(batch_size) if len(examples) else ():
+            if isinstance(examples.source, Tensor):
+                yield examples.source[rows]
+                continue
+            ready, waiting = waiting, reader.submit(examples.source.__getitem__, rows)
+            if ready:
+                yield ready.result()
+        if waiting:
+            yield waiting.result()

@@ -1,0 +1,113 @@
+"""A training run from end to end: setting up, training, one test, and the files that it leaves."""
+
+import time
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import broadcast_object_list
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+from gevit.training.evaluation import accuracy, logits_for
+from gevit.training.folder import RunFolder
+from gevit.training.loop import State, fit
+from gevit.training.monitor import Monitor
+from gevit.training.setup import Setup, set_up, with_whole_paths
+from gevit.training.step import make_accelerator
+from gevit_kernels import choose_backend
+
+
+def run_training(
+    options: dict[str, Any],
+    out: Path,
+    console: Console,
+    resume: bool = False,
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Train with the options that a user gave, and return the metrics. Under `torchrun`, only the
+    main process writes to `out` and to the console."""
+    started, folder, options = time.perf_counter(), RunFolder(out), with_whole_paths(options)
+    if resume and overwrite:
+        raise ValueError("--resume and --overwrite contradict each other")
+    saved = folder.settings() if resume else None
+    options = _agreed(options, saved, out) if saved else options
+    accelerator = make_accelerator(options.get("backend", "auto"), options.get("precision", "fp32"))
+    is_main = accelerator.is_main_process
+    console.quiet = not is_main
+    if is_main and not (saved or overwrite) and folder.holds_a_run():
+        raise FileExistsError(
+            f"{out} already holds a run; choose another --out, or pass --resume or --overwrite"
+        )
+    (finished,) = broadcast_object_list([folder.metrics() if saved else None])
+    if finished:
+        console.print(f"The run in {out} is already finished")
+        return finished
+
+    with accelerator.local_main_process_first():  # one download is enough
+        setup = set_up(options)
+    model, data = setup.model.to(accelerator.device), setup.data
+    logits_for(model.eval(), data.train[:1].images)  # fails before an old run is replaced
+    marks = [data.marks[-1], str(len(data.train))]
+    if is_main and not saved:
+        folder.start(setup.settings)
+    (state,) = broadcast_object_list([folder.load_state(marks) if is_main else None])
+    _announce(setup, state, console)
+
+    if is_main:
+        columns = *Progress.get_default_columns(), TimeElapsedColumn()
+        with (
+            Progress(*columns, console=console) as progress,
+            closing(Monitor(model, folder, marks, progress, state.step)) as monitor,
+        ):
+            state = fit(model, data, setup.recipe, accelerator, monitor, state)
+    else:
+        state = fit(model, data, setup.recipe, accelerator, state=state)
+    metrics = _test(setup, state, accelerator) | {"seconds": time.perf_counter() - started}
+    if is_main:
+        folder.finish(metrics)
+    accelerator.end_training()
+    return metrics
+
+
+def _agreed(options: dict[str, Any], saved: dict[str, Any], out: Path) -> dict[str, Any]:
+    for name, value in options.items():
+        if str(value).upper() != str(saved[name]).upper():
+            raise ValueError(f"the run in {out} began with {name}={saved[name]!r}, not {value!r}")
+    return saved
+
+
+def _announce(setup: Setup, state: State, console: Console) -> None:
+    config, count = setup.model.config, sum(p.numel() for p in setup.model.parameters())
+    group = f"{config.group}, " if hasattr(config, "group") else ""
+    console.print(
+        f"Training {config.preset} ({group}{count:,} parameters) for {setup.recipe.epochs} epochs "
+        f"on {setup.data.name}: {len(setup.data.train):,} images of "
+        f"{config.in_channels}x{config.image_size}x{config.image_size} "
+        f"in {config.num_classes} classes"
+    )
+    if state.step:
+        console.print(f"Resuming after step {state.step:,}")
+
+
+def _test(setup: Setup, state: State, accelerator: Accelerator) -> dict[str, Any]:
+    model, data, batch_size = setup.model, setup.data, setup.recipe.batch_size
+    test_accuracy = accuracy(model, data.test, batch_size, accelerator)
+    images = data.validation[:batch_size].images
+    upright, turned = logits_for(model, images), logits_for(model, images.rot90(1, (2, 3)))
+    return {
+        "test_accuracy": test_accuracy,
+        "validation_accuracy": state.best_accuracy,
+        "quarter_turn_error": float((turned - upright).norm() / upright.norm()),
+        "backend": choose_backend(model.backend, accelerator.device, torch.float32),
+        "device": str(accelerator.device),
+        "processes": accelerator.num_processes,
+        "data": data.name,
+        "examples": {name: len(getattr(data, name)) for name in ("train", "validation", "test")},
+        "model": asdict(model.config),
+        "recipe": asdict(setup.recipe),
+        "history": state.history,
+    }
