@@ -49,8 +49,8 @@ def check_equivariance(
 ) -> EquivarianceReport:
     """Run `model` in eval mode on `images` [B, C, S, S] and on their transforms.
 
-    Outputs of [B, C, H, W] and [B, C, G, H, W] are to move with the image, tokens [B, N, C] may
-    change places, and anything else is to stay as it is.
+    Outputs of [B, C, H, W] and [B, C, G, H, W] are to move with the image. The maps along G, and
+    tokens [B, N, C], may change places. Anything else is to stay as it is.
 
     Args:
         group: by default that of the model's config, or else C4.
@@ -65,24 +65,15 @@ def check_equivariance(
     group = Group(group or getattr(getattr(model, "config", None), "group", "C4"))
     upright = trace(model, images)
 
-    def errors(
-        moved: Tensor, element: int | None, move: Callable[[Tensor], Tensor], disc: bool
-    ) -> list[float]:
-        outputs = trace(model, moved)
+    def errors(move: Callable[[Tensor], Tensor], disc: bool = False) -> list[float]:
+        outputs = trace(model, move(images))
         return [
-            _error(outputs[key], output, group, element, move, disc) if key in outputs else math.inf
+            _error(outputs[key], output, move, disc) if key in outputs else math.inf
             for key, output in upright.items()
         ]
 
-    on_grid = [[0.0] * len(upright)]
-    for element in group.grid_elements()[1:]:
-        move = partial(group.transform, element=element)
-        on_grid.append(errors(move(images), element, move, disc=False))
-    steps = angle * group.rotations / 360
-    own_element = round(steps) % group.rotations if math.isclose(steps, round(steps)) else None
-    turn = partial(_turn, degrees=angle)
-    off_grid = errors(turn(images), own_element, turn, disc=True)
-
+    on_grid = [errors(partial(group.transform, element=e)) for e in group.grid_elements()]
+    off_grid = errors(partial(_turn, degrees=angle), disc=True)
     worst = torch.tensor(on_grid, dtype=torch.float64).amax(0).tolist()
     layers = [
         LayerError(*key[:2], *pair) for key, *pair in zip(upright, worst, off_grid, strict=True)
@@ -130,15 +121,7 @@ def _turn(maps: Tensor, degrees: float) -> Tensor:
     return rotate(planes, torch.full((len(maps),), math.radians(degrees))).view(maps.shape)
 
 
-def _error(
-    actual: Tensor,
-    upright: Tensor,
-    group: Group,
-    element: int | None,
-    move: Callable[[Tensor], Tensor],
-    disc: bool,
-) -> float:
-    """`element` is the group's element that `move` applies, if it has one."""
+def _error(actual: Tensor, upright: Tensor, move: Callable[[Tensor], Tensor], disc: bool) -> float:
     actual, expected = actual.double(), upright.double()
     if actual.shape != expected.shape:
         return math.inf
@@ -150,15 +133,13 @@ def _error(
         if expected.shape[-1] != expected.shape[-2]:
             return math.inf
         expected = move(expected)
-        if expected.dim() == 5 and expected.shape[2] == group.size and element is not None:
-            expected = expected[:, :, group.products()[group.inverses()[element]]]
-        elif expected.dim() == 5:  # no order is known along that axis
-            actual, expected = actual.sort(2).values, expected.sort(2).values
         if disc:
-            offsets = (
-                torch.arange(expected.shape[-1], device=expected.device)
-                - (expected.shape[-1] - 1) / 2
-            )
-            inside = offsets.hypot(offsets[:, None]) <= expected.shape[-1] / 2
-            actual, expected = actual[..., inside], expected[..., inside]
+            side = expected.shape[-1]
+            offsets = torch.arange(side, device=expected.device) - (side - 1) / 2
+            inside = offsets.hypot(offsets[:, None]) <= side / 2
+            actual, expected = actual * inside, expected * inside
+        if expected.dim() == 5:  # libraries order a group's elements differently, so pair them up
+            slices = (maps.transpose(0, 2).flatten(1) for maps in (actual, expected))
+            nearest = torch.cdist(*slices).argmin(1)
+            expected = expected[:, :, nearest]
     return float((actual - expected).norm() / expected.norm())

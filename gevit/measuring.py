@@ -1,5 +1,6 @@
 """Time and peak memory of a call."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -34,6 +35,7 @@ def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         function()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it would announce each start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         function()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]

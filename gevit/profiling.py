@@ -16,7 +16,8 @@ from gevit.training.setup import Setup, set_up
 from gevit.training.step import EAGER_CALLS, Step
 
 TIMED_SECONDS = 1.0
-MEMORY_SHARE = 0.5  # of what is free; past it, the batch shrinks
+MEMORY_SHARE = 0.5  # of what is free; past it, eager's batch shrinks
+QUICK_BYTES = 3 * 2**30  # and past this on a CPU, where a step would take many seconds
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,16 @@ def _time_steps(setup: Setup) -> Timing:
 
     size = batches.size
     if setup.model.backend == "reference":
-        size = min(size, int(MEMORY_SHARE * free_bytes(device) / _eager_bytes(setup)))
+        each = _eager_bytes(setup)
+        size = min(size, int(MEMORY_SHARE * free_bytes(device) / each))
+        if device.type == "cpu":
+            size = min(size, max(QUICK_BYTES // each, 1))
         if not size:
             return Timing(0, float("nan"), 0)
     images, labels = images[:size], labels[:size]
     if setup.model.backend != "reference":
         step.eagerly(images, labels)  # compiles
+    setup.model.zero_grad()
     peak = peak_bytes(lambda: step.eagerly(images, labels), device)
     for _ in range((EAGER_CALLS + 1) * step.is_graphed):
         step(images, labels, 0.0)

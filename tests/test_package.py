@@ -30,7 +30,9 @@ def test_help_does_not_import_torch():
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/layers-and-models.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{n}.md" for n in ("layers", "models", "training", "commands"))]
+)
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)

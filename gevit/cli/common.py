@@ -67,7 +67,8 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
         table.add_row(*(Text(printable(cell)) for cell in row))
     screen = console()
     screen.width = screen.width if screen.is_terminal else 10_000  # a pipe gets whole lines
-    screen.print(table)
+    for line in screen.render_lines(table, pad=False):
+        screen.print("".join(segment.text for segment in line).rstrip())
 
 
 def ready_model(

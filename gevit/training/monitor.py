@@ -49,7 +49,8 @@ class Monitor:
         self.progress.update(self.bar, total=report.steps, completed=state.step)
         if report.ends_epoch:
             self.progress.console.print(
-                f"epoch {epoch['epoch']}: loss {epoch['loss']:.3f}, validation accuracy {score:.1%}"
+                f"epoch {epoch['epoch']}/{report.steps * epoch['epoch'] // state.step}: "
+                f"loss {epoch['loss']:.3f}, validation accuracy {score:.1%}"
             )
 
     def close(self) -> None:

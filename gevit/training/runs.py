@@ -84,7 +84,7 @@ def _announce(setup: Setup, state: State, console: Console) -> None:
     config, count = setup.model.config, sum(p.numel() for p in setup.model.parameters())
     group = f"{config.group}, " if hasattr(config, "group") else ""
     console.print(
-        f"Training {config.preset} ({group}{count:,} parameters) for {setup.recipe.epochs} epochs "
+        f"Training {config.preset} ({group}{count:,} parameters) "
         f"on {setup.data.name}: {len(setup.data.train):,} images of "
         f"{config.in_channels}x{config.image_size}x{config.image_size} "
         f"in {config.num_classes} classes"
