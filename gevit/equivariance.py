@@ -139,7 +139,7 @@ def _error(actual: Tensor, upright: Tensor, move: Callable[[Tensor], Tensor], di
             inside = offsets.hypot(offsets[:, None]) <= side / 2
             actual, expected = actual * inside, expected * inside
         if expected.dim() == 5:  # libraries order a group's elements differently, so pair them up
-            slices = (maps.transpose(0, 2).flatten(1) for maps in (actual, expected))
-            nearest = torch.cdist(*slices).argmin(1)
+            ours, theirs = (maps.transpose(0, 2).flatten(1) for maps in (actual, expected))
+            nearest = torch.cdist(ours, theirs).argmin(1)
             expected = expected[:, :, nearest]
     return float((actual - expected).norm() / expected.norm())

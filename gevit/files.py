@@ -69,6 +69,14 @@ def read_tensors(
     return tensors, header
 
 
+def holds(path: Path, kind: str) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return kind in (file.metadata() or {})
+    except (safetensors.SafetensorError, OSError):
+        return False
+
+
 def check_version(path: Path, found: int, newest: int) -> None:
     if found > newest:
         raise ValueError(

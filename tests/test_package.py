@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 ORDER = ["sae", "posthoc", "gevit", "gevit_kernels"]  # a package may import any to its right
 
 
-@pytest.mark.parametrize("folder", ["gevit", "kernels/gevit_kernels"])
+@pytest.mark.parametrize("folder", ["posthoc", "gevit", "kernels/gevit_kernels"])
 def test_imports_run_one_way(folder):
     imported = set()
     for path in (ROOT / folder).rglob("*.py"):
@@ -23,15 +23,20 @@ def test_imports_run_one_way(folder):
     assert not imported & set(ORDER[: ORDER.index(folder.split("/")[-1])])
 
 
-def test_help_does_not_import_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "gevit", "--help"]
+@pytest.mark.parametrize("package", ["gevit", "posthoc"])
+def test_help_does_not_import_torch(package):
+    command = [sys.executable, "-X", "importtime", "-m", package, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "train" in result.stdout
+    assert "predict" in result.stdout
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{n}.md" for n in ("layers", "models", "training", "commands"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{n}.md" for n in ("layers", "models", "training", "commands", "posthoc")),
+    ],
 )
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

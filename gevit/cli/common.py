@@ -40,7 +40,21 @@ Root = Annotated[
 BatchSize = Annotated[int, Option(min=1)]
 
 
-def with_errors_as_messages(command: Callable[..., None]) -> Callable[..., None]:
+def unset(text: str, default: str, *names: str, **limits: Any) -> Any:
+    """An option that is None if it is left out, so that a run's or a model's own value can hold."""
+    return Option(*names, help=text, show_default=default, **limits)
+
+
+def make_app(summary: str, *commands: Callable[..., None]) -> typer.Typer:
+    app = typer.Typer(
+        help=summary, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
+    for command in commands:
+        app.command()(_with_errors_as_messages(command))
+    return app
+
+
+def _with_errors_as_messages(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**options: Any) -> None:
         try:
@@ -82,7 +96,6 @@ def ready_model(
     import torch
 
     from gevit.models import PRESETS, create_model, open_model
-    from gevit.training.step import uses_cpu
 
     overrides = {name: value for name, value in overrides.items() if value is not None}
     if isinstance(source, str) and source in PRESETS and not Path(source).exists():
@@ -90,6 +103,13 @@ def ready_model(
         model = create_model(source, backend=backend, **overrides).eval()
     else:
         model = open_model(Path(source), preset, backend)
+    return put_to_use(model, source, mirrored)
+
+
+def put_to_use(model: "Classifier", source: Path | str, mirrored: bool | None) -> "Classifier":
+    """Settles whether it learned mirrored images, and moves it to the best device."""
+    from gevit.training.step import uses_cpu
+
     if mirrored is not None:
         model.config = replace(model.config, mirrored=mirrored)
     elif model.config.mirrored:
@@ -97,4 +117,4 @@ def ready_model(
             f"{source} is taken to have learned mirrored digits, as the published rotated-MNIST "
             "models did, so its images are transposed. --no-mirrored turns that off."
         )
-    return model.to("cpu" if uses_cpu(backend) else "cuda")
+    return model.to("cpu" if uses_cpu(model.backend) else "cuda")

@@ -104,7 +104,7 @@ def plot(
     network = ready_model(model, preset, backend, mirrored)
     others = {name: ready_model(name, None, backend) for name in beside or ()}
     titled = {_title(name, each): each for name, each in ({model: network} | others).items()}
-    picture = _picture(image)
+    picture = picture_from(image)
     drawings = {
         "turning": lambda: plots.plot_turning(titled, picture),
         "positions": lambda: plots.plot_positions(network, layer),
@@ -121,7 +121,7 @@ def _title(name: str, model: "Classifier") -> str:
     return f"{Path(name).name} ({getattr(model.config, 'group', 'not equivariant')})"
 
 
-def _picture(image: Path | None) -> "Tensor":
+def picture_from(image: Path | None) -> "Tensor":
     from gevit.data.digits import read_bundled
     from gevit.data.images import read_image
 

@@ -6,72 +6,73 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from gevit.cli.common import DATA_HELP, Root, console
+from gevit.cli.common import DATA_HELP, Root, console, unset
 
 PRESETS_OWN = "the preset's"
-
-
-def _option(text: str, default: str, *names: str, **limits: Any) -> Any:
-    """Left out, an option is None: a resumed run then keeps its own value."""
-    return Option(*names, help=text, show_default=default, **limits)
+Precision = Annotated[str | None, unset("fp32, or mixed bf16 or fp16.", "fp32")]
+Augment = Annotated[
+    str | None, unset("none, or some of rotate,flip,shift,randaugment,mixup.", "what suits the run")
+]
+Out = Annotated[Path | None, unset("The run's folder.", "runs/TIME")]
+Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run in --out.")]
 
 
 def train(
-    data: Annotated[str | None, _option(DATA_HELP, "digits: 5,000 bundled ones, rotated")] = None,
+    data: Annotated[str | None, unset(DATA_HELP, "digits: 5,000 bundled ones, rotated")] = None,
     root: Root = None,
     fraction: Annotated[
-        float | None, _option("The share of the training images to use.", "1")
+        float | None, unset("The share of the training images to use.", "1")
     ] = None,
-    image_size: Annotated[
-        int | None, _option("The side to resize to.", "the data's", min=1)
-    ] = None,
+    image_size: Annotated[int | None, unset("The side to resize to.", "the data's", min=1)] = None,
     model: Annotated[
-        str | None, _option("A preset; `gevit info` lists them.", "hybrid_lifted")
+        str | None, unset("A preset; `gevit info` lists them.", "hybrid_lifted")
     ] = None,
-    group: Annotated[str | None, _option("Cn or Dn.", PRESETS_OWN)] = None,
-    window: Annotated[int | None, _option("The attention window; odd.", PRESETS_OWN)] = None,
+    group: Annotated[str | None, unset("Cn or Dn.", PRESETS_OWN)] = None,
+    window: Annotated[int | None, unset("The attention window; odd.", PRESETS_OWN)] = None,
     patch_size: Annotated[
-        int | None, _option("For gevit_patch and the ViTs.", PRESETS_OWN, min=1)
+        int | None, unset("For gevit_patch and the ViTs.", PRESETS_OWN, min=1)
     ] = None,
-    epochs: Annotated[int | None, _option("", "enough to see 48,000 images", min=1)] = None,
+    epochs: Annotated[int | None, unset("", "enough to see 48,000 images", min=1)] = None,
     batch_size: Annotated[
-        int | None, _option("Over all processes.", "32; 64 for a ViT", min=1)
+        int | None, unset("Over all processes.", "32; 64 for a ViT", min=1)
     ] = None,
     learning_rate: Annotated[
-        float | None, _option("", "0.01; 0.001 for a ViT", "--learning-rate", "--lr", min=0)
+        float | None, unset("", "0.01; 0.001 for a ViT", "--learning-rate", "--lr", min=0)
     ] = None,
-    weight_decay: Annotated[float | None, _option("", "0.01", min=0)] = None,
-    optimizer: Annotated[
-        str | None, _option("muon, adamw or adam.", "muon; adamw for a ViT")
-    ] = None,
-    schedule: Annotated[str | None, _option("cosine, linear or constant.", "cosine")] = None,
-    precision: Annotated[str | None, _option("fp32, or mixed bf16 or fp16.", "fp32")] = None,
-    augment: Annotated[
-        str | None,
-        _option("none, or some of rotate,flip,shift,randaugment,mixup.", "what suits the data"),
-    ] = None,
-    cuda_graph: Annotated[
-        bool | None, _option("Replay each step as a graph.", "on one GPU")
-    ] = None,
-    seed: Annotated[int | None, _option("Fixes the weights and the batches.", "0")] = None,
-    data_seed: Annotated[int | None, _option("Fixes the splits and their angles.", "0")] = None,
-    backend: Annotated[str | None, _option("auto, numba, triton or reference.", "auto")] = None,
-    out: Annotated[Path | None, _option("The run's folder.", "runs/TIME")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the run in --out.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace a run in --out.")] = False,
+    weight_decay: Annotated[float | None, unset("", "0.01", min=0)] = None,
+    optimizer: Annotated[str | None, unset("muon, adamw or adam.", "muon; adamw for a ViT")] = None,
+    schedule: Annotated[str | None, unset("cosine, linear or constant.", "cosine")] = None,
+    precision: Precision = None,
+    augment: Augment = None,
+    cuda_graph: Annotated[bool | None, unset("Replay each step as a graph.", "on one GPU")] = None,
+    seed: Annotated[int | None, unset("Fixes the weights and the batches.", "0")] = None,
+    data_seed: Annotated[int | None, unset("Fixes the splits and their angles.", "0")] = None,
+    backend: Annotated[str | None, unset("auto, numba, triton or reference.", "auto")] = None,
+    out: Out = None,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train a model, keep its best epoch by validation, and test that once."""
-    options = {name: value for name, value in locals().items() if value is not None}
-    for name in "out", "resume", "overwrite":
-        options.pop(name, None)
-    if augment is not None:
-        options["augment"] = tuple(n for n in augment.replace(",", " ").split() if n != "none")
+    options = dict(locals(), command="gevit train")
+    from gevit.training.setup import set_up
+
+    start_run(options, lambda options, *_: set_up(options))
+
+
+def start_run(arguments: dict[str, Any], set_up: Any) -> None:
+    """`arguments` are a command's, and `set_up` is for `run_training`."""
+    out, resume, overwrite = (arguments.pop(name) for name in ("out", "resume", "overwrite"))
+    options = {name: value for name, value in arguments.items() if value is not None}
+    if "augment" in options:
+        names = options["augment"].lower().replace(",", " ").split()
+        options["augment"] = tuple(name for name in names if name != "none")
     if resume and out is None:
         raise ValueError("--resume needs the run's folder as --out")
     from gevit.training.runs import run_training
 
     out, screen = out or Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}"), console()
-    metrics = run_training(options, out, screen, resume, overwrite)
+    metrics = run_training(set_up, options, out, screen, resume, overwrite)
     tested = metrics["examples"]["test"]
     screen.print(f"Test accuracy: {metrics['test_accuracy']:.1%} on {tested:,} images")
     screen.print(

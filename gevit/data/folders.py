@@ -34,7 +34,7 @@ def image_folder(folder: Path, request: Request) -> Splits:
     paths = [path for listing in listings.values() for files in listing.values() for path in files]
     names = [path.relative_to(folder).as_posix() for path in paths]
     marks = _digest(str(folder.resolve())), _digest("\n".join(names))  # either may stay the same
-    is_training = request.trained_on is None
+    is_training = request.for_training
     if is_training and len(classes) < 2:
         raise ValueError(f"{folder} needs a folder of images for each of two or more classes")
 
@@ -53,7 +53,7 @@ def image_folder(folder: Path, request: Request) -> Splits:
         start += len(labels)
 
     name = f"the images in {folder}"
-    if len(parts) == 1 and not is_training and not set(marks) & set(request.trained_on or ()):
+    if len(parts) == 1 and not is_training and not set(marks) & set(request.trained_on):
         name, parts = (
             f"all of {name}",
             dict.fromkeys(["train", "validation", "test"], parts["train"]),

@@ -65,8 +65,8 @@ class Request:
     channels: int | None = None
     side: int | None = None
     largest_side: int = 96
-    # The marks of a model that is to be tested, or None for training.
-    trained_on: tuple[str, ...] | None = None
+    trained_on: tuple[str, ...] = ()  # the marks of what the model has seen already
+    for_training: bool = True
 
 
 def numbered_classes(*parts: Examples) -> tuple[str, ...]:

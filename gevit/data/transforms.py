@@ -30,11 +30,19 @@ def to_shape(images: Tensor, channels: int, side: int) -> Tensor:
     return (shaped + 0.501).to(torch.uint8) if images.dtype == torch.uint8 else shaped
 
 
-def rotate(images: Tensor, angles: Tensor, shifts: Tensor | None = None) -> Tensor:
-    """Turn square float images anticlockwise by `angles` [N] in radians, and move them by `shifts`
-    [N, 2] in pixels. The border's colour fills what comes into view."""
+def rotate(
+    images: Tensor, angles: Tensor, shifts: Tensor | None = None, fill: str = "border"
+) -> Tensor:
+    """Turn float images anticlockwise by `angles` [N] in radians, and move them by `shifts` [N, 2]
+    in pixels. What comes into view has the colour of the "border", or is "zeros"."""
+    (height, width), exact = images.shape[2:], torch.promote_types(images.dtype, torch.float32)
+    if not len(images):
+        return images
     cos, sin = angles.cos(), angles.sin()
-    x, y = (torch.zeros_like(cos),) * 2 if shifts is None else 2 * shifts.T / images.shape[-1]
-    matrices = torch.stack([cos, -sin, x, sin, cos, y], dim=1).view(-1, 2, 3).to(images)
-    grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    x, y = (torch.zeros_like(cos),) * 2 if shifts is None else 2 * shifts.T
+    rows = cos, -sin * height / width, x / width, sin * width / height, cos, y / height
+    matrices = torch.stack(rows, dim=1).view(-1, 2, 3).to(images.device, exact)
+    with torch.autocast(images.device.type, enabled=False):
+        grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+        turned = F.grid_sample(images.to(exact), grid, padding_mode=fill, align_corners=False)
+    return turned.to(images.dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gevit.data.transforms import to_shape
 from gevit.layers.basic import Standardise
 from gevit_kernels.backends import check_backend
 
@@ -25,12 +26,16 @@ class ModelConfig:
     trained_on: tuple[str, ...] = ()
     data_seed: int = 0
 
+    def shaped(self, images: Tensor) -> Tensor:
+        return to_shape(images, self.in_channels, self.image_size)
+
 
 class Classifier(nn.Module):
     """Images [B, C, H, W] -> logits [B, classes]."""
 
     config: Any
     smallest_side = 1
+    is_foreign = False  # whether it holds layers of another library
 
     def __init__(self, config: ModelConfig, backend: str) -> None:
         super().__init__()

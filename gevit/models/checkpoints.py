@@ -16,8 +16,7 @@ KIND = "gevit"
 
 def save_model(model: Classifier, path: str | Path) -> None:
     """Write the model's weights and its whole config to one safetensors file."""
-    if not is_safetensors(Path(path)):
-        raise ValueError(f"the name of a model file must end in .safetensors, unlike {path}")
+    check_model_name(Path(path))
     header = {"architecture": architecture_of(model.config), "config": asdict(model.config)}
     write_tensors(Path(path), model.state_dict(), KIND, FORMAT_VERSION, header)
 
@@ -40,7 +39,17 @@ def is_safetensors(path: Path) -> bool:
 def read_saved(path: Path) -> tuple[dict[str, Tensor], str, dict[str, Any]]:
     """The weights, the architecture's name, and the config's fields."""
     state, header = read_tensors(path, KIND, FORMAT_VERSION, "a model")
-    return state, header["architecture"], {k: _tuples(v) for k, v in header["config"].items()}
+    return state, header["architecture"], as_settings(header["config"])
+
+
+def check_model_name(path: Path) -> None:
+    if not is_safetensors(path):
+        raise ValueError(f"the name of a model file must end in .safetensors, unlike {path}")
+
+
+def as_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """JSON turned the config's tuples into lists."""
+    return {name: _tuples(value) for name, value in config.items()}
 
 
 def _tuples(value: Any) -> Any:

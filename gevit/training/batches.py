@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from gevit.data import Examples
-from gevit.data.transforms import as_floats, rotate, to_shape
+from gevit.data.transforms import as_floats, rotate
 from gevit.models import ModelConfig
 from gevit.training.recipe import Recipe
 
@@ -48,7 +48,7 @@ class TrainingBatches(Dataset[Batch]):
         epoch, place = divmod(step, self.per_epoch)
         order = _order(len(self.examples), derive_seed(self.recipe.seed, ORDER, epoch))
         batch = self.examples[order[place * self.size :][: self.size][self.share]]
-        images = to_shape(batch.images, self.config.in_channels, self.config.image_size)
+        images = self.config.shaped(batch.images)
         with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
             torch.default_generator.manual_seed(derive_seed(self.recipe.seed, AUGMENTATION, step))
             return self._augment(images, batch.labels)

@@ -1,5 +1,6 @@
 """A model's answers."""
 
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,13 +9,13 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from gevit.data import Examples, Splits
-from gevit.data.transforms import as_floats, to_shape
+from gevit.data.transforms import as_floats
 from gevit.models import Classifier
 
 
 def model_inputs(model: Classifier, images: Tensor) -> Tensor:
     """For ordinary images of any size, grey or RGB, as bytes or from 0 to 1."""
-    images = to_shape(images, model.config.in_channels, model.config.image_size)
+    images = model.config.shaped(images)
     return model.inputs(as_floats(images.to(next(model.parameters()).device)).contiguous())
 
 
@@ -26,7 +27,7 @@ def logits_for(model: Classifier, images: Tensor) -> Tensor:
 def predictions(model: Classifier, examples: Examples, batch_size: int) -> Tensor:
     """Leaves the model in eval mode."""
     model.eval()
-    answers = [logits_for(model, images).argmax(1) for images in _read_ahead(examples, batch_size)]
+    answers = [logits_for(model, images).argmax(1) for images in read_ahead(examples, batch_size)]
     return torch.cat(answers).cpu() if answers else examples.labels
 
 
@@ -43,18 +44,29 @@ def accuracy(
     return int(accelerator.reduce(correct.to(accelerator.device), "sum")) / len(examples)
 
 
+def class_numbers(model: Classifier, classes: tuple[str, ...]) -> list[int] | None:
+    """The model's number for each of `classes`, or None if it lacks one."""
+    # An ImageNet class, such as "n01440764 tench", also goes by its WordNet id.
+    names = [*model.class_names, *(re.sub(r"^(n\d{8}) .*", r"\1", n) for n in model.class_names)]
+    if set(classes) <= set(names):
+        return [names.index(name) % model.config.num_classes for name in classes]
+    if not model.config.classes and len(classes) == model.config.num_classes:
+        return list(
+            range(len(classes))
+        )  # its classes have no names, so their order is all there is
+    return None
+
+
 def in_model_classes(model: Classifier, data: Splits, examples: Examples) -> Examples:
     """The examples, labelled by the model's numbers for their classes."""
-    names = model.class_names
-    if unknown := [name for name in data.classes if name not in names]:
-        if model.config.classes or len(names) != len(data.classes):
-            raise ValueError(f"the model has no class {unknown[0]!r}; it has {', '.join(names)}")
-        return examples  # its classes have no names, so their order is all there is
-    numbers = torch.tensor([names.index(name) for name in data.classes])
-    return Examples(examples.source, numbers[examples.labels], examples.rows)
+    if (numbers := class_numbers(model, data.classes)) is None:
+        unknown = next(name for name in data.classes if class_numbers(model, (name,)) is None)
+        known = ", ".join(model.class_names[:10]) + ", ..." * (model.config.num_classes > 10)
+        raise ValueError(f"the model has no class {unknown!r}; it has {known}")
+    return Examples(examples.source, torch.tensor(numbers)[examples.labels], examples.rows)
 
 
-def _read_ahead(examples: Examples, batch_size: int) -> Iterator[Tensor]:
+def read_ahead(examples: Examples, batch_size: int) -> Iterator[Tensor]:
     with ThreadPoolExecutor(1) as reader:
         waiting = None
         for rows in examples.rows.split(batch_size) if len(examples) else ():

@@ -42,8 +42,8 @@ class State:
 class Report:
     state: State
     steps: int  # in the whole run
-    loss: float  # the mean since the last report
-    learning_rate: float
+    epochs: int
+    scalars: dict[str, float]  # since the last report
     ends_epoch: bool
 
 
@@ -52,24 +52,30 @@ def fit(
     data: Splits,
     recipe: Recipe,
     accelerator: Accelerator,
-    on_report: Callable[[Report], None] = lambda report: None,
+    on_report: Callable[[Report], None] | None = None,
     state: State | None = None,
+    from_trained: bool = False,
 ) -> State:
     """Train `model`, and leave it with the weights that did best on the validation split.
 
-    `on_report` is called every few steps, with a state that `fit` can later go on from.
+    `on_report` is called every few steps, with a state that `fit` can later go on from. With
+    `from_trained`, the weights as they come in compete too, as epoch 0.
     """
-    state = state or State()
+    state, on_report = state or State(), on_report or (lambda report: None)
     ranks = accelerator.process_index, accelerator.num_processes
     batches = TrainingBatches(data.train, model.config, recipe, *ranks)
     step = Step(model, recipe, batches.size, accelerator)
-    if state.step:
+    if state.history or state.step:
         _restore(step, state)
+    elif from_trained:
+        _record(step, state)
+        _end_epoch(state, accuracy(model, data.validation, batches.size, accelerator), batches)
+        on_report(Report(state, len(batches), recipe.epochs, {}, ends_epoch=True))
 
     gpus = [accelerator.device] if accelerator.device.type == "cuda" else []
     losses, clock = [], time.perf_counter()
     model.train()
-    with repeatable(), torch.random.fork_rng(gpus):
+    with repeatable(strict=not model.is_foreign), torch.random.fork_rng(gpus):
         for images, targets in load_ahead(batches, state.step, accelerator):
             _seed(derive_seed(recipe.seed, DROPOUT, state.step, accelerator.process_index), gpus)
             rate = recipe.rate(state.step, len(batches))
@@ -86,9 +92,10 @@ def fit(
             _record(step, state)
             if ends_epoch:
                 score = accuracy(model, data.validation, batches.size, accelerator)
-                _end_epoch(state, score, batches.per_epoch)
+                _end_epoch(state, score, batches)
                 model.train()
-            on_report(Report(state, len(batches), loss, rate, ends_epoch))
+            scalars = {"train/loss": loss, "train/learning_rate": rate}
+            on_report(Report(state, len(batches), recipe.epochs, scalars, ends_epoch))
             losses, clock = [], time.perf_counter()
     step.release()
     model.load_state_dict(state.best_weights)
@@ -124,13 +131,13 @@ def _restore(step: Step, state: State) -> None:
         step.accelerator.scaler.load_state_dict(state.scaler)
 
 
-def _end_epoch(state: State, score: float, steps: int) -> None:
+def _end_epoch(state: State, score: float, batches: TrainingBatches) -> None:
     if score >= state.best_accuracy:
         state.best_weights = {name: t.to("cpu", copy=True) for name, t in state.weights.items()}
     state.history.append(
         {
-            "epoch": len(state.history) + 1,
-            "loss": state.epoch_loss / steps,
+            "epoch": state.step // batches.per_epoch,
+            "loss": state.epoch_loss / batches.per_epoch if state.step else None,
             "validation_accuracy": score,
             "seconds": state.epoch_seconds,
         }

@@ -1,12 +1,13 @@
 """What the main process does with each report: shows it, logs it, and saves the run."""
 
 import time
+from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from rich.progress import Progress
 
-from gevit.models import Classifier, save_model
 from gevit.models.factory import MODEL_FILE
 from gevit.training.folder import RunFolder
 from gevit.training.loop import Report
@@ -16,9 +17,19 @@ SAVE_SECONDS = 60  # within an epoch
 
 class Monitor:
     def __init__(
-        self, model: Classifier, folder: RunFolder, marks: list[str], progress: Progress, step: int
+        self,
+        save_model: Callable[[Path], None],
+        folder: RunFolder,
+        marks: list[str],
+        progress: Progress,
+        step: int,
     ) -> None:
-        self.model, self.folder, self.marks, self.progress = model, folder, marks, progress
+        self.save_model, self.folder, self.marks, self.progress = (
+            save_model,
+            folder,
+            marks,
+            progress,
+        )
         self.bar = progress.add_task("Training", total=None, completed=step)
         self.saved_at = time.monotonic()
         self.writer: Any = None
@@ -32,12 +43,12 @@ class Monitor:
 
     def __call__(self, report: Report) -> None:
         state = report.state
-        scalars = {"train/loss": report.loss, "train/learning_rate": report.learning_rate}
+        scalars = dict(report.scalars)
         if report.ends_epoch:
             epoch = state.history[-1]
             scalars["validation/accuracy"] = score = epoch["validation_accuracy"]
             if score == state.best_accuracy:
-                save_model(self.model, self.folder / MODEL_FILE)
+                self.save_model(self.folder / MODEL_FILE)
         if self.writer:
             for name, value in scalars.items():
                 self.writer.add_scalar(name, value, state.step)
@@ -48,9 +59,9 @@ class Monitor:
             self.saved_at = time.monotonic()
         self.progress.update(self.bar, total=report.steps, completed=state.step)
         if report.ends_epoch:
+            loss = f"loss {epoch['loss']:.3f}, " if state.step else ""
             self.progress.console.print(
-                f"epoch {epoch['epoch']}/{report.steps * epoch['epoch'] // state.step}: "
-                f"loss {epoch['loss']:.3f}, validation accuracy {score:.1%}"
+                f"epoch {epoch['epoch']}/{report.epochs}: {loss}validation accuracy {score:.1%}"
             )
 
     def close(self) -> None:

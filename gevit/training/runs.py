@@ -1,7 +1,8 @@
 """A training run from end to end: setting up, training, one test, and the files that it leaves."""
 
 import time
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,13 @@ from gevit.training.evaluation import accuracy, logits_for
 from gevit.training.folder import RunFolder
 from gevit.training.loop import State, fit
 from gevit.training.monitor import Monitor
-from gevit.training.setup import Setup, set_up, with_whole_paths
+from gevit.training.setup import Setup, with_whole_paths
 from gevit.training.step import make_accelerator
 from gevit_kernels import choose_backend
 
 
 def run_training(
+    set_up: Callable[[dict[str, Any], torch.device, Console], Setup],
     options: dict[str, Any],
     out: Path,
     console: Console,
@@ -48,7 +50,7 @@ def run_training(
         return finished
 
     with accelerator.local_main_process_first():  # one download is enough
-        setup = set_up(options)
+        setup = set_up(options, accelerator.device, console)
     model, data = setup.model.to(accelerator.device), setup.data
     logits_for(model.eval(), data.train[:1].images)  # fails before an old run is replaced
     marks = [data.marks[-1], str(len(data.train))]
@@ -57,15 +59,15 @@ def run_training(
     (state,) = broadcast_object_list([folder.load_state(marks) if is_main else None])
     _announce(setup, state, console)
 
-    if is_main:
-        columns = *Progress.get_default_columns(), TimeElapsedColumn()
-        with (
-            Progress(*columns, console=console) as progress,
-            closing(Monitor(model, folder, marks, progress, state.step)) as monitor,
-        ):
-            state = fit(model, data, setup.recipe, accelerator, monitor, state)
-    else:
-        state = fit(model, data, setup.recipe, accelerator, state=state)
+    with ExitStack() as stack:
+        monitor = None
+        if is_main:
+            columns = *Progress.get_default_columns(), TimeElapsedColumn()
+            progress = stack.enter_context(Progress(*columns, console=console))
+            monitor = Monitor(setup.save_model, folder, marks, progress, state.step)
+            stack.callback(monitor.close)
+        trainee, from_trained = setup.trainee or (model, data), setup.trainee is not None
+        state = fit(*trainee, setup.recipe, accelerator, monitor, state, from_trained)
     metrics = _test(setup, state, accelerator) | {"seconds": time.perf_counter() - started}
     if is_main:
         folder.finish(metrics)
@@ -75,17 +77,17 @@ def run_training(
 
 def _agreed(options: dict[str, Any], saved: dict[str, Any], out: Path) -> dict[str, Any]:
     for name, value in options.items():
-        if str(value).upper() != str(saved[name]).upper():
-            raise ValueError(f"the run in {out} began with {name}={saved[name]!r}, not {value!r}")
+        if str(value).upper() != str(saved.get(name)).upper():
+            raise ValueError(
+                f"the run in {out} began with {name}={saved.get(name)!r}, not {value!r}"
+            )
     return saved
 
 
 def _announce(setup: Setup, state: State, console: Console) -> None:
-    config, count = setup.model.config, sum(p.numel() for p in setup.model.parameters())
-    group = f"{config.group}, " if hasattr(config, "group") else ""
+    config = setup.model.config
     console.print(
-        f"Training {config.preset} ({group}{count:,} parameters) "
-        f"on {setup.data.name}: {len(setup.data.train):,} images of "
+        f"Training {setup.title} on {setup.data.name}: {len(setup.data.train):,} images of "
         f"{config.in_channels}x{config.image_size}x{config.image_size} "
         f"in {config.num_classes} classes"
     )

@@ -1,13 +1,15 @@
 """From the options of `gevit train` to data, a model and a recipe that fit each other."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from gevit.data import NAMES, Request, Splits, load_data
-from gevit.models import PRESETS, Classifier, create_model
+from gevit.models import PRESETS, Classifier, create_model, save_model
 from gevit.models.factory import check_preset
 from gevit.models.vit import ViTConfig
 from gevit.training.recipe import PRESET_RECIPES, Recipe
@@ -34,6 +36,10 @@ class Setup:
     data: Splits
     recipe: Recipe
     settings: dict[str, Any]  # every option, with the defaults filled in
+    title: str
+    save_model: Callable[[Path], None]
+    # For a model that is trained already: what the trainer runs, which may be only a part of it.
+    trainee: tuple[Classifier, Splits] | None = None
 
 
 def with_whole_paths(options: dict[str, Any]) -> dict[str, Any]:
@@ -89,4 +95,7 @@ def set_up(options: dict[str, Any], data: Splits | None = None) -> Setup:
         name: getattr(model.config, name, None)
         for name in ("group", "window", "patch_size", "image_size")
     }
-    return Setup(model, data, recipe, options | filled | asdict(recipe))
+    count = sum(parameter.numel() for parameter in model.parameters())
+    details = ", ".join(filter(None, [filled["group"], f"{count:,} parameters"]))
+    settings, title = options | filled | asdict(recipe), f"{options['model']} ({details})"
+    return Setup(model, data, recipe, settings, title, partial(save_model, model))

@@ -112,7 +112,7 @@ def test_split_folders_are_kept(tmp_path, monkeypatch):
 
 def test_a_model_is_tested_on_its_own_folders_held_out_part_and_on_all_of_another(tmp_path):
     data = load_data(write_classes(tmp_path / "own"))
-    request = Request(trained_on=data.marks)
+    request = Request(trained_on=data.marks, for_training=False)
     (tmp_path / "own").rename(tmp_path / "moved")
     assert fingerprints(load_data(tmp_path / "moved", request).test) == fingerprints(data.test)
     assert len(load_data(write_classes(tmp_path / "other", seed=1), request).test) == 40

@@ -1,0 +1,3 @@
+from posthoc.cli import app
+
+app(prog_name="posthoc")

@@ -1,0 +1,136 @@
+"""Finding a model's head, and reading its outputs, without changing it."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from gevit.models import Classifier
+
+HEAD_NAMES = "mlp_head", "classifier", "fc", "heads", "head"
+OUTPUT_KEYS = "logits", "out", "predicted_depth", "image_embeds", "pooler_output"
+WIDTHS = "out_features", "out_channels", "num_features", "normalized_shape"
+Source = Literal["given", "named", "guessed", "absent", "unknown"]
+
+
+@dataclass(frozen=True)
+class Head:
+    """Where the head is, by its dotted name, and how sure that is. A model has none if it is
+    `absent` by its library's own account, or `unknown` for want of a linear layer."""
+
+    name: str | None
+    source: Source
+
+
+def find_head(model: nn.Module, head: str | nn.Module | Literal[False] | None) -> Head:
+    names = {module: name for name, module in model.named_modules()}
+    if head is False:
+        return Head(None, "absent")
+    if head is not None:
+        name = head if isinstance(head, str) else names.get(head)
+        if not name or name not in names.values():
+            children = ", ".join(name for name, _ in model.named_children())
+            raise ValueError(f"head={head!r} is not inside the model, whose parts are: {children}")
+        return Head(name, "given")
+
+    found = _conventional_head(model)
+    is_bare_transformer = found is None and getattr(model, "base_model", None) is model
+    if is_bare_transformer or (found is not None and not list(found.parameters())):
+        return Head(None, "absent")
+    if found is not None:
+        return Head(names[found], "named")
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    return Head(names[linears[-1]], "guessed") if linears else Head(None, "unknown")
+
+
+def _conventional_head(model: Any) -> nn.Module | None:
+    """The last linear layer of what torchvision, timm, transformers or gevit call the head."""
+    if isinstance(model, Classifier):
+        return model.head
+    found = model.get_classifier() if hasattr(model, "get_classifier") else None
+    for name in HEAD_NAMES:
+        if not isinstance(found, nn.Module):
+            found = getattr(model, name, None)
+    if not isinstance(found, nn.Module):
+        return None
+    if found is getattr(model, "mlp_head", None):  # its norm belongs to it
+        return found
+    return next((m for m in reversed(list(found.modules())) if isinstance(m, nn.Linear)), found)
+
+
+def feature_width(model: Any, head: Head) -> int | None:
+    """A guess, which the first call checks."""
+    if isinstance(model, Classifier) and hasattr(model.config, "group"):
+        return model.config.num_classes  # its head works on maps, so its logits stand in
+    if head.name is not None:
+        whole = model.get_submodule(head.name)
+        for module in whole.modules():
+            if isinstance(module, nn.Linear | nn.Conv2d):
+                takes_maps = (
+                    isinstance(module, nn.Conv2d) and module is not whole
+                )  # as SqueezeNet's
+                return module.weight.shape[0 if takes_maps else 1]
+    config = getattr(model, "config", None)
+    for owner, name in (
+        (model, "head_hidden_size"),
+        (model, "num_features"),
+        (config, "hidden_size"),
+    ):
+        if isinstance(width := getattr(owner, name, None), int):
+            return width
+    for module in reversed(list(model.modules())):
+        for name in WIDTHS:
+            if width := getattr(module, name, None):
+                return width if isinstance(width, int) else width[-1]
+    return None
+
+
+def run(
+    model: nn.Module, head: Head, images: Tensor, *arguments: Any, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The model's output, and the head's input if the head made that output from a vector."""
+    calls, thread = [], threading.get_ident()
+
+    def record(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if threading.get_ident() == thread:
+            calls.append((inputs, output))
+
+    if head.name is None:
+        return _main_tensor(model(images, *arguments, **options), images), None
+    with model.get_submodule(head.name).register_forward_hook(record):
+        output = _main_tensor(model(images, *arguments, **options), images)
+    for inputs, result in calls[-1:]:
+        is_output = (
+            isinstance(result, Tensor)
+            and result.numel() == output.numel()
+            and result.data_ptr() == output.data_ptr()
+        )
+        if is_output and len(inputs) == 1 and inputs[0].shape[2:].numel() == 1:
+            return output, inputs[0]
+    return output, None
+
+
+def _main_tensor(output: Any, images: Tensor) -> Tensor:
+    """[B, N], or maps [B, C, H, W] or [B, H, W]."""
+    if isinstance(output, Mapping):
+        keys = [key for key in OUTPUT_KEYS if output.get(key) is not None]
+        if keys:
+            output = output[keys[0]]
+        elif "last_hidden_state" in output:
+            output = output["last_hidden_state"][:, 0]  # the class token
+    elif isinstance(output, tuple | list) and output:
+        output = output[0]
+    if isinstance(output, Tensor) and output.dim() and output.shape[0] == images.shape[0]:
+        if output.shape[2:].numel() == 1 and images.shape[2:].numel() > 1:
+            return output.reshape(output.shape[0], output.shape[1:].numel())
+        if output.dim() == 4 or output.shape[1:] == images.shape[2:]:
+            return output
+    found = (
+        f"the shape {list(output.shape)}" if isinstance(output, Tensor) else type(output).__name__
+    )
+    raise ValueError(
+        f"the model must return [batch, values] or maps [batch, channels, height, width], "
+        f"not {found}; pass a module that picks or pools such a tensor from it"
+    )

@@ -1,0 +1,123 @@
+"""From the options of the `posthoc` command to a wrapped model, and to a run that trains it."""
+
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from gevit.cli.common import put_to_use
+from gevit.data import Request
+from gevit.files import holds
+from gevit.models import Classifier, open_model
+from gevit.models.factory import MODEL_FILE
+from gevit.training import Recipe
+from gevit.training.evaluation import class_numbers, in_model_classes, logits_for
+from gevit.training.setup import Setup, read_data
+from posthoc.finetuning import Wrapped, default_recipe, freeze, trainee_for
+from posthoc.invariant import Invariant
+from posthoc.pretrained import is_pretrained_name, open_pretrained, with_classes
+from posthoc.storage import KIND
+
+DEFAULTS: dict[str, Any] = {
+    "group": None,
+    "aggregate": None,
+    "regime": "head",
+    "image_size": None,
+    "mirrored": None,
+    "root": None,
+    "fraction": 1.0,
+    "data_seed": None,
+}
+
+
+def open_wrapped(
+    source: str,
+    group: str | None = None,
+    aggregate: str | None = None,
+    image_size: int | None = None,
+) -> Wrapped:
+    """A saved wrapper keeps its group and aggregator unless others are named. Any other model is
+    wrapped, by default with D4 and the mean."""
+    path = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
+    if is_pretrained_name(source):
+        invariant = Invariant(open_pretrained(source))
+    elif holds(path, KIND):
+        invariant = Invariant.load(path)
+    else:
+        invariant = Invariant(open_model(path))
+    model = invariant.model
+    if image_size and isinstance(model, Classifier):
+        model.config = replace(model.config, image_size=image_size)
+    rewrapped = Invariant(model, group or invariant.group, aggregate or invariant.aggregate)
+    is_same = (rewrapped.group, rewrapped.aggregate) == (invariant.group, invariant.aggregate)
+    wrapped = Wrapped(invariant if is_same else rewrapped)
+    try:
+        logits_for(wrapped.invariant.model, torch.zeros(1, wrapped.config.in_channels, 1, 1))  # type: ignore[arg-type]
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"{source} does not take images of {wrapped.config.image_size} pixels: {error}"
+        ) from error
+    return wrapped
+
+
+def set_up(options: dict[str, Any], device: torch.device, console: Console) -> Setup:
+    options = DEFAULTS | options
+    if not (options.get("model") and options.get("data")):
+        raise ValueError("a new run needs a MODEL and --data")
+    regime = options["regime"]
+    given = {field.name: options[field.name] for field in fields(Recipe) if field.name in options}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(given.get("seed", 0))
+        model = open_wrapped(
+            options["model"], options["group"], options["aggregate"], options["image_size"]
+        )
+        old: Any = model.invariant
+        model.config = config = put_to_use(old.model, options["model"], options["mirrored"]).config
+        if (
+            options["data_seed"] is None
+        ):  # so that the model's own training images stay out of the test
+            options["data_seed"] = config.data_seed
+        request = Request(
+            options["data_seed"],
+            config.in_channels,
+            config.image_size,
+            trained_on=config.trained_on,
+        )
+        data = read_data(options, request)
+        if class_numbers(model, data.classes) is None or len(data.classes) != config.num_classes:
+            if regime == "none":
+                raise ValueError(
+                    "the data's classes are not the model's, so it needs the regime head or whole"
+                )
+            console.print(f"Giving {options['model']} a new head for {len(data.classes)} classes")
+            model = Wrapped(
+                Invariant(with_classes(old.model, data.classes), old.group, old.aggregate)
+            )  # type: ignore[arg-type]
+    splits: dict[str, Any] = {
+        name: in_model_classes(model, data, getattr(data, name))
+        for name in ("train", "validation", "test")
+    }
+    data, invariant = replace(data, **splits), model.invariant
+    seen = tuple(dict.fromkeys([*config.trained_on, *data.marks]))
+    model.config = invariant.model.config = replace(
+        model.config, trained_on=seen, data_seed=options["data_seed"]
+    )
+
+    chosen = default_recipe(regime)
+    chosen["augment"] = data.augment if regime == "whole" else ()
+    recipe = Recipe(**chosen | given)
+    freeze(invariant, regime)
+    with Progress(console=console, transient=True) as progress:
+        trainee = trainee_for(model.to(device), data, recipe, regime, progress)
+    filled = {
+        "group": str(invariant.group),
+        "aggregate": invariant.aggregate,
+        "image_size": model.config.image_size,
+    }
+    title = f"{options['model']} ({invariant.group}, {invariant.aggregate}, regime {regime})"
+    return Setup(
+        model, data, recipe, options | filled | asdict(recipe), title, invariant.save, trainee
+    )

@@ -1,0 +1,118 @@
+import copy
+import json
+
+import pytest
+import torch
+from torch import nn
+from typer.testing import CliRunner
+
+from gevit import create_model, save_model
+from gevit.data import load_data
+from gevit.training import accuracy
+from gevit.training.folder import RunFolder
+from posthoc import Invariant, finetune
+from posthoc.cli import app
+from posthoc.finetuning import Wrapped
+from tests.gevit.datasets import write_classes
+from tests.helpers import error
+
+
+def posthoc(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture
+def data(tmp_path):
+    return load_data(write_classes(tmp_path / "data", 60))
+
+
+@pytest.fixture
+def model():
+    layers = nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten()
+    return nn.Sequential(*layers, nn.Linear(16, 2)).eval()
+
+
+@pytest.mark.parametrize(
+    ("regime", "aggregate", "changing"),
+    [
+        ("none", "attention", {"aggregator"}),
+        ("none", "select", {"aggregator"}),
+        ("head", "most_certain", {"model.5"}),
+        ("head", "weighted", {"aggregator", "model.5"}),
+        ("whole", "max", {"model.0", "model.1", "model.5"}),
+    ],
+)
+def test_each_regime_trains_its_own_parts_of_a_copy(
+    data, model, regime, aggregate, changing, monkeypatch
+):
+    monkeypatch.setattr("gevit.training.loop.accuracy", lambda *_: 1.0)  # the last epoch wins
+    wrapped = Invariant(model, "C4", aggregate)
+    before = copy.deepcopy(wrapped.state_dict())
+    after = finetune(wrapped, data, regime, epochs=2).state_dict()
+    changed = [name for name in before if not torch.equal(before[name], after[name])]
+    assert {name[: 7 if name.startswith("model") else 10] for name in changed} == changing
+    assert all(map(torch.equal, wrapped.state_dict().values(), before.values()))
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_the_head_trains_on_features_that_are_computed_once(data, model, monkeypatch):
+    passes, wrapped = [], Invariant(model, "C4", "attention")
+    model[0].register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
+    cached = finetune(wrapped, data, epochs=6, batch_size=8, learning_rate=0.03)
+    assert sum(passes) == 4 * (1 + len(data.train) + len(data.validation))
+    images = data.test.images / 255
+    assert torch.equal(cached(images).argmax(1), data.test.labels)
+
+    monkeypatch.setattr("posthoc.finetuning.trainee_for", lambda model, data, *_: (model, data))
+    assert (
+        error(
+            finetune(wrapped, data, epochs=6, batch_size=8, learning_rate=0.03)(images),
+            cached(images),
+        )
+        < 1e-3
+    )
+
+
+def test_a_run_that_only_gets_worse_returns_its_start(data, model, monkeypatch):
+    scores = iter([0.9, 0.5])
+    monkeypatch.setattr("gevit.training.loop.accuracy", lambda *_: next(scores))
+    assert torch.equal(finetune(Invariant(model), data, epochs=1).head.weight, model[-1].weight)
+
+
+def test_the_commands(tmp_path, data, monkeypatch):
+    start, run, folder = tmp_path / "vit.safetensors", tmp_path / "run", tmp_path / "data"
+    save_model(create_model("vit_mnist", image_size=12, depth=1), start)
+    options = "finetune", start, "--data", folder, "--aggregate", "attention", "--batch-size", 8
+    assert "regime head or whole" in posthoc(*options, "--regime", "none", "--out", run).output
+    assert "a new head for 2 classes" in posthoc(*options, "--out", run).output
+    metrics = json.loads((run / "metrics.json").read_text())
+    assert metrics["test_accuracy"] == 1
+    assert metrics["quarter_turn_error"] < 1e-5
+    assert accuracy(Wrapped(Invariant.load(run / "model.safetensors")), data.test, 8) == 1
+
+    rows = {
+        line.split()[0]: line.split()[1:] for line in posthoc("evaluate", run).output.splitlines()
+    }
+    assert (rows["attention"], rows["select"][1]) == (["100.00%"], "untrained")
+    assert " ".join(rows["Under"]).startswith("D4, on 6 test images")
+    assert " large " in posthoc("predict", run, folder / "large" / "0-1.png").output
+    assert posthoc("plot", run, "--out", tmp_path / "plots").exit_code == 0
+    assert {path.stem for path in (tmp_path / "plots").iterdir()} == {"aggregators", "weights"}
+    assert (
+        "would delete"
+        in posthoc("finetune", run, "--data", folder, "--out", run, "--overwrite").output
+    )
+
+    def stop_early(folder, state, marks, save=RunFolder.save_state):
+        save(folder, state, marks)
+        if len(state.history) == 3:
+            raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "save_state", stop_early)
+        assert posthoc(*options, "--out", tmp_path / "broken").exit_code == 1
+    assert "Resuming" in posthoc("finetune", "--out", tmp_path / "broken", "--resume").output
+    resumed, whole = (
+        Invariant.load(path / "model.safetensors") for path in (tmp_path / "broken", run)
+    )
+    assert all(map(torch.equal, resumed.state_dict().values(), whole.state_dict().values()))
