@@ -91,6 +91,20 @@ def plain_table(records):
     ]
 
 
+def posthoc_table(records):
+    whole, alone = ({r["name"]: r for r in records if r.get("with_backbone") is kind} for kind in (True, False))
+    table = [["Wrapper", "Own time, ms", "Share of the backbone's", "With ResNet-18, ms", "MiB"]]
+    for name in whole | alone:
+        own, both = ["", ""], ["", ""]
+        if name in alone:
+            share = alone[name]["seconds"] / whole["backbone, D4"]["seconds"]
+            own = [milliseconds(alone[name]), f"{share:.1%}"]
+        if name in whole:
+            both = [milliseconds(whole[name]), mebibytes(whole[name]["peak_bytes"])]
+        table.append([name, *own, *both])
+    return table
+
+
 def markdown(table):
     header, *rows = table
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
@@ -105,6 +119,7 @@ def section(results):
         "Training step of the models without group attention": plain_table(records),
         "Forward": ratio_table(records, "forward"),
         "Where the gain is smallest": smallest_gains(records),
+        "Post-hoc invariance": posthoc_table(records),
         "Large inputs": process_table(records, cold=False),
         "Compiling": process_table(records, cold=True),
     }
