@@ -7,7 +7,12 @@ cd "$(dirname "$0")/.." && mkdir -p "$out" || exit
 export PYTHONPATH="$PWD:$PWD/kernels"
 python3 -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA device"' || exit
 
+# The tests, and beside them one untimed pass over the workloads, which compiles them on all cores.
 on_gpu='(triton or cuda or test_train_learns) and not test_triton_builds'
-python3 -m pytest tests -q -n 8 -k "$on_gpu" --junitxml "$out/gpu-tests.xml"
+export OMP_NUM_THREADS=1
+python3 -m pytest benchmarks/test_attention.py -q -n 7 --full --benchmark-disable \
+    -k 'not (eager or graph)' > "$out/gpu-warm-up.txt" &
+python3 -m pytest tests -q -n 9 -k "$on_gpu" --junitxml "$out/gpu-tests.xml"
 tests=$?
+wait
 python3 -m pytest benchmarks -q --benchmark-only --full --results "$out/gpu.json" && exit "$tests"

@@ -5,7 +5,7 @@ import time
 from benchmarks.workloads import DEVICE
 from gevit.measuring import finish, peak_bytes
 
-SECONDS_PER_BENCHMARK = 1.5
+SECONDS_PER_BENCHMARK = 0.2 if DEVICE.type == "cuda" else 1.5
 
 
 def synchronised(function):

@@ -7,6 +7,7 @@ from pathlib import Path
 FOLDER = Path(__file__).parent
 DOCS = FOLDER.parent / "docs"
 STEP = "training step"
+GRAPH = "fused, CUDA graph"
 CHARTED = 8  # the first workloads
 
 
@@ -20,6 +21,10 @@ def by_workload(records, mode):
 
 def ratio(runs, slow="eager", fast="fused"):
     return runs[slow]["seconds"] / runs[fast]["seconds"]
+
+
+def fastest(runs):
+    return GRAPH if GRAPH in runs else "fused"
 
 
 def milliseconds(record):
@@ -36,7 +41,7 @@ def ratio_table(records, mode):
     peaks = [r["multiply_adds"] / r["seconds"] for r in records if r["name"] == "matrix product"]
     rows = []
     for name, runs in by_workload(records, mode).items():
-        fused, eager = runs["fused"], runs["eager"]
+        fused, eager, graphed = runs["fused"], runs["eager"], runs[fastest(runs)]
         row = {
             "Work": name,
             "Batch": str(fused["batch"]),
@@ -46,12 +51,15 @@ def ratio_table(records, mode):
             "Fused, MiB": mebibytes(fused["peak_bytes"]),
             "Eager, MiB": mebibytes(eager["peak_bytes"]),
         }
+        if graphed is not fused:
+            row["As a graph, ms"] = milliseconds(graphed)
+            row["Gain as a graph"] = f"{ratio(runs, fast=fastest(runs)):.1f}x"
         if "torch.compile" in runs:
-            row["Gain on torch.compile"] = f"{ratio(runs, slow='torch.compile'):.1f}x"
-        if "fused, CUDA graph" in runs:
-            row["Gain as a CUDA graph"] = f"{ratio(runs, fast='fused, CUDA graph'):.1f}x"
+            row["Gain on torch.compile"] = f"{ratio(runs, slow='torch.compile'):.1f}x" + (
+                f", {ratio(runs, 'torch.compile', GRAPH):.1f}x as a graph" if GRAPH in runs else ""
+            )
         if peaks and "multiply_adds" in fused:
-            row["Share of limit"] = f"{fused['multiply_adds'] / fused['seconds'] / peaks[0]:.0%}"
+            row["Share of limit"] = f"{fused['multiply_adds'] / graphed['seconds'] / peaks[0]:.0%}"
         rows.append(row)
     header = list(dict.fromkeys(column for row in rows for column in row))
     return [header, *([row.get(column, "") for column in header] for row in rows)]
@@ -92,7 +100,9 @@ def plain_table(records):
 
 
 def posthoc_table(records):
-    whole, alone = ({r["name"]: r for r in records if r.get("with_backbone") is kind} for kind in (True, False))
+    whole, alone = (
+        {r["name"]: r for r in records if r.get("with_backbone") is kind} for kind in (True, False)
+    )
     table = [["Wrapper", "Own time, ms", "Share of the backbone's", "With ResNet-18, ms", "MiB"]]
     for name in whole | alone:
         own, both = ["", ""], ["", ""]
@@ -155,12 +165,17 @@ def draw_chart(all_results, path):
     figure = Figure(figsize=(7, 3 * len(all_results)), layout="constrained")
     panels = figure.subplots(len(all_results), squeeze=False)[:, 0]
     for axes, results in zip(panels, all_results, strict=True):
-        gains = {name: ratio(runs) for name, runs in by_workload(results["records"], STEP).items()}
+        gains = {
+            name: ratio(runs, fast=fastest(runs))
+            for name, runs in by_workload(results["records"], STEP).items()
+        }
         names = list(gains)[:CHARTED]
         axes.bar_label(axes.barh(names, [gains[name] for name in names]), fmt="%.0fx", padding=3)
         axes.invert_yaxis()
         axes.set_title(
-            f"Training step: times faster than eager PyTorch\n{results['hardware']}", size=10
+            f"Training step: times faster than eager PyTorch\n{results['hardware']}"
+            + ", fused as a CUDA graph" * (results["device"] == "cuda"),
+            size=10,
         )
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -26,7 +26,7 @@ def cases():
             implementations = ["fused", "eager"]
             if name == HEADLINE:
                 implementations.append("torch.compile")
-            if ON_GPU and mode == "training step" and name in MAIN:
+            if ON_GPU:
                 implementations.append("fused, CUDA graph")
             if name in SWEEP and isinstance(workload, Layer) and not workload.lifts:
                 implementations.append("projections")

@@ -47,6 +47,8 @@ def cases():
 def test_wrapper(benchmark, group, name, with_backbone):
     wrapped = wrap((resnet18() if with_backbone else Recorded()).to(DEVICE).eval(), group, name)
     images = torch.randn(BATCH, 3, SIDE, SIDE, device=DEVICE)
-    benchmark.group = "post-hoc: " + ("with ResNet-18" if with_backbone else "views and aggregation alone")
+    benchmark.group = "post-hoc: " + (
+        "with ResNet-18" if with_backbone else "views and aggregation alone"
+    )
     benchmark.extra_info.update(name=f"{name}, {group}", with_backbone=with_backbone, batch=BATCH)
     measure(benchmark, torch.no_grad()(lambda: wrapped(images)))

@@ -149,6 +149,7 @@ SWEEP = {
     "6x6, batch 1": Layer(side=6, batch=1),
     "256x256, 2 heads": Layer(side=256, batch=1, heads=2),
     "batch 1": Layer(batch=1),
+    **({"batch 64": Layer(batch=64)} if DEVICE.type == "cuda" else {}),
     "lifting, D4, RGB 96x96": sized(Layer("D4", channels=3, head_width=6, side=96, lifts=True), 2),
     "gevit_cifar10": sized(Model("gevit_cifar10", 8, 32), 2),
     "gevit_small": Model("gevit_small", 8, 28),

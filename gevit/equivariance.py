@@ -49,8 +49,9 @@ def check_equivariance(
 ) -> EquivarianceReport:
     """Run `model` in eval mode on `images` [B, C, S, S] and on their transforms.
 
-    Outputs of [B, C, H, W] and [B, C, G, H, W] are to move with the image. The maps along G, and
-    tokens [B, N, C], may change places. Anything else is to stay as it is.
+    Outputs of [B, C, H, W], [B, H, W, C] and [B, C, G, H, W] are to move with the image. The maps
+    along G, and tokens [B, N, C] or [B, C, N], may change places.
+    Anything else is to stay as it is.
 
     Args:
         group: by default that of the model's config, or else C4.
@@ -63,6 +64,8 @@ def check_equivariance(
             f"got {images.dtype} {list(images.shape)}"
         )
     group = Group(group or getattr(getattr(model, "config", None), "group", "C4"))
+    if len(group.grid_elements()) == 1:
+        raise ValueError(f"{group} has no quarter turn or mirror, so nothing is exact under it")
     upright = trace(model, images)
 
     def errors(move: Callable[[Tensor], Tensor], disc: bool = False) -> list[float]:
@@ -118,7 +121,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def _turn(maps: Tensor, degrees: float) -> Tensor:
     planes = maps.flatten(1, -3)
-    return rotate(planes, torch.full((len(maps),), math.radians(degrees))).view(maps.shape)
+    return rotate(planes, torch.full((len(maps),), math.radians(degrees))).reshape(maps.shape)
 
 
 def _error(actual: Tensor, upright: Tensor, move: Callable[[Tensor], Tensor], disc: bool) -> float:
@@ -128,18 +131,27 @@ def _error(actual: Tensor, upright: Tensor, move: Callable[[Tensor], Tensor], di
     if torch.equal(actual, expected):  # invariant, as a table of positions is
         return 0.0
     if expected.dim() == 3:
-        actual, expected = actual.sort(1).values, expected.sort(1).values
-    elif expected.dim() in (4, 5):
-        if expected.shape[-1] != expected.shape[-2]:
-            return math.inf
-        expected = move(expected)
-        if disc:
-            side = expected.shape[-1]
-            offsets = torch.arange(side, device=expected.device) - (side - 1) / 2
-            inside = offsets.hypot(offsets[:, None]) <= side / 2
-            actual, expected = actual * inside, expected * inside
-        if expected.dim() == 5:  # libraries order a group's elements differently, so pair them up
-            ours, theirs = (maps.transpose(0, 2).flatten(1) for maps in (actual, expected))
-            nearest = torch.cdist(ours, theirs).argmin(1)
-            expected = expected[:, :, nearest]
+        return min(_relative(actual.sort(a).values, expected.sort(a).values) for a in (1, 2))
+    if expected.dim() not in (4, 5):
+        return _relative(actual, expected)
+    layouts = [(actual, expected)]
+    if expected.dim() == 4:
+        layouts.append((actual.movedim(3, 1), expected.movedim(3, 1)))
+    square = (pair for pair in layouts if pair[0].shape[-1] == pair[0].shape[-2])
+    return min((_map_error(ours, move(theirs), disc) for ours, theirs in square), default=math.inf)
+
+
+def _map_error(actual: Tensor, expected: Tensor, disc: bool) -> float:
+    if disc:
+        side = expected.shape[-1]
+        offsets = torch.arange(side, device=expected.device) - (side - 1) / 2
+        inside = offsets.hypot(offsets[:, None]) <= side / 2
+        actual, expected = actual * inside, expected * inside
+    if expected.dim() == 5:  # libraries order a group's elements differently, so pair them up
+        ours, theirs = (maps.transpose(0, 2).flatten(1) for maps in (actual, expected))
+        expected = expected[:, :, torch.cdist(ours, theirs).argmin(1)]
+    return _relative(actual, expected)
+
+
+def _relative(actual: Tensor, expected: Tensor) -> float:
     return float((actual - expected).norm() / expected.norm())

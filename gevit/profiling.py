@@ -13,7 +13,7 @@ from gevit.measuring import free_bytes, median_seconds, peak_bytes
 from gevit.training import accuracy, fit, make_accelerator
 from gevit.training.batches import TrainingBatches
 from gevit.training.setup import Setup, set_up
-from gevit.training.step import EAGER_CALLS, Step
+from gevit.training.step import EAGER_CALLS, Step, repeatable
 
 TIMED_SECONDS = 1.0
 MEMORY_SHARE = 0.5  # of what is free; past it, eager's batch shrinks
@@ -67,6 +67,7 @@ def profile_one(data: Splits, options: dict[str, Any], eager: bool) -> Profile:
     return Profile(patch_size, window, run, slow, score)
 
 
+@repeatable(strict=True)  # as in training
 def _time_steps(setup: Setup) -> Timing:
     accelerator = make_accelerator()
     device, recipe = accelerator.device, setup.recipe

@@ -189,7 +189,7 @@ class Invariant(nn.Module):
     ) -> Views:
         _, logits, features = zip(*sorted(outputs, key=lambda output: output[0]), strict=True)
         if logits[0].dim() > 2:
-            raise ValueError("the model returns maps, so it has no logits to compare or train on")
+            raise ValueError("the model returns maps, so it has no logits to combine")
         has_head = features[0] is not None
         thumbnails = thumbnails_of(images) if self.aggregate == "select" else None
         return Views(

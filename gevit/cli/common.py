@@ -62,6 +62,11 @@ def _with_errors_as_messages(command: Callable[..., None]) -> Callable[..., None
         except (ValueError, OSError, FloatingPointError, ImportError) as error:
             console(errors=True).print(f"Error: {printable(str(error))}")
             raise typer.Exit(1) from error
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # by name, so as not to import torch
+                raise
+            console(errors=True).print("Error: the GPU ran out of memory; lower --batch-size")
+            raise typer.Exit(1) from error
 
     return run
 

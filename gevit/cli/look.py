@@ -47,13 +47,15 @@ def check(
 
     import torch
 
-    from gevit.data.images import read_image
+    from gevit.data.decoding import read_image
     from gevit.equivariance import check_equivariance
     from gevit.models import PRESETS
     from gevit.training.evaluation import model_inputs
 
     own_group = group if hasattr(PRESETS.get(model), "group") else None
-    network = ready_model(model, preset, backend, mirrored=False, group=own_group)
+    network = ready_model(
+        model, preset, backend, mirrored=False, group=own_group, image_size=image_size
+    )
     network.config = config = replace(
         network.config, image_size=image_size or network.config.image_size
     )
@@ -71,6 +73,7 @@ def check(
             f"The first layer that breaks equivariance under {report.group} is {broken.name} "
             f"({broken.kind}), by {broken.grid:.1e}"
         )
+        console().print(f"The output changes by {report.layers[-1].grid:.1e}")
         raise typer.Exit(1)
     worst = max(layer.grid for layer in report.layers)
     console().print(f"Every layer is equivariant under {report.group} on the grid, to {worst:.1e}")
@@ -118,12 +121,12 @@ def plot(
 
 
 def _title(name: str, model: "Classifier") -> str:
-    return f"{Path(name).name} ({getattr(model.config, 'group', 'not equivariant')})"
+    return f"{name} ({getattr(model.config, 'group', 'not equivariant')})"
 
 
 def picture_from(image: Path | None) -> "Tensor":
+    from gevit.data.decoding import read_image
     from gevit.data.digits import read_bundled
-    from gevit.data.images import read_image
 
     if image:
         return read_image(image)

@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 import torch
 
-from gevit.data.digits import digit_splits
+from gevit.data.digits import GENERATED, digit_splits
 from gevit.data.finding import find_file, need_file
 from gevit.data.splits import Examples, Request, Splits
 
@@ -21,10 +21,13 @@ FILES = [f"mnist_all_rotation_normalized_float_{part}.amat" for part in ("train_
 SIDE = 28
 
 
-def official_rotated_mnist(folder: Path, _: Request) -> Splits:
+def official_rotated_mnist(folder: Path, request: Request) -> Splits:
     first, test = (_read(folder, name) for name in FILES)
     cut = len(first) - max(len(first) // 6, 1)  # 10,000 and 2,000
-    return digit_splits("rotated MNIST", "rotmnist", first[:cut], first[cut:], test)
+    name = "rotated MNIST"
+    if {"mnist", "digits", GENERATED} & set(request.trained_on):
+        name += ", whose digits this model may have seen at other angles"
+    return digit_splits(name, "rotmnist", first[:cut], first[cut:], test)
 
 
 def _read(folder: Path, name: str) -> Examples:

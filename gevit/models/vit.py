@@ -68,6 +68,7 @@ class ViT(Classifier):
             raise ValueError(
                 f"patches of {config.patch_size} pixels do not tile images of {config.image_size}"
             )
+        self.side = config.image_size
         tokens = 1 + (config.image_size // config.patch_size) ** 2
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, config.width))
         self.pos_embedding = nn.Parameter(0.02 * torch.randn(1, tokens, config.width))
@@ -86,7 +87,7 @@ class ViT(Classifier):
         return self.mlp_head
 
     def classify(self, inputs: Tensor) -> Tensor:
-        side = self.config.image_size
+        side = self.side
         if inputs.shape[2:] != (side, side):
             raise ValueError(
                 f"this ViT takes {side}x{side} images, got the shape {list(inputs.shape)}"

@@ -11,7 +11,7 @@ from gevit.plots.canvas import as_text, show_image
 from gevit.training.evaluation import logits_for
 
 STEP, THUMBNAIL_STEP = 5, 45  # degrees
-SHOWN_CLASSES = 5
+SHOWN_CLASSES = 3  # beside those that win at some angle
 
 
 def plot_turning(models: dict[str, Classifier], image: Tensor) -> Figure:
@@ -27,11 +27,22 @@ def plot_turning(models: dict[str, Classifier], image: Tensor) -> Figure:
             chances = (
                 torch.cat([logits_for(model, part) for part in views.split(8)]).softmax(1).cpu()
             )
-        shown = chances.amax(0).argsort(descending=True)[:SHOWN_CLASSES].sort().values.tolist()
+        shown = (
+            torch.cat([chances.amax(0).argsort()[-SHOWN_CLASSES:], chances.argmax(1)])
+            .unique()
+            .tolist()
+        )
         names = [as_text(model.class_names[label]) for label in shown]
         for label, name in zip(shown, names, strict=True):
             panel.plot(degrees, chances[:, label], colours.setdefault(name, f"C{len(colours)}"))
-        panel.legend(panel.lines, names, title="class", loc="center left", bbox_to_anchor=(1, 0.5))
+        panel.legend(
+            panel.lines,
+            names,
+            title="class",
+            ncols=1 + len(names) // 7,
+            loc="center left",
+            bbox_to_anchor=(1, 0.5),
+        )
         panel.set(title=as_text(title), ylabel="probability", ylim=(-0.03, 1.03))
 
     panels[0].set_axis_off()

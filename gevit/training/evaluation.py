@@ -61,9 +61,14 @@ def in_model_classes(model: Classifier, data: Splits, examples: Examples) -> Exa
     """The examples, labelled by the model's numbers for their classes."""
     if (numbers := class_numbers(model, data.classes)) is None:
         unknown = next(name for name in data.classes if class_numbers(model, (name,)) is None)
-        known = ", ".join(model.class_names[:10]) + ", ..." * (model.config.num_classes > 10)
-        raise ValueError(f"the model has no class {unknown!r}; it has {known}")
+        raise ValueError(
+            f"the model has no class {unknown!r}; it has {summarise(model.class_names)}"
+        )
     return Examples(examples.source, torch.tensor(numbers)[examples.labels], examples.rows)
+
+
+def summarise(classes: tuple[str, ...]) -> str:
+    return ", ".join(map(repr, classes[:10])) + ", ..." * (len(classes) > 10)
 
 
 def read_ahead(examples: Examples, batch_size: int) -> Iterator[Tensor]:

@@ -1,9 +1,13 @@
 """The files of a run."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from gevit.files import PARTIAL, check_version, read_tensors, write_json, write_tensors
 from gevit.models.factory import MODEL_FILE
@@ -31,6 +35,17 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return any(path.exists() for path in self.files)
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lifts the lock if the process dies."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise FileExistsError(f"another process is training in {self.path}") from error
+        with lock:
+            yield
+
     def start(self, settings: dict[str, Any]) -> None:
         """Replaces any run that is there."""
         for path in self.files:
@@ -43,6 +58,8 @@ class RunFolder:
         saved = self._read_json("run.json")
         if saved is None:
             return None
+        if not isinstance(saved, dict) or not saved.keys() >= {"format_version", "settings"}:
+            raise ValueError(f"{self / 'run.json'} is not a file that gevit wrote")
         check_version(self / "run.json", saved["format_version"], FORMAT_VERSION)
         return saved["settings"] | {"augment": tuple(saved["settings"]["augment"])}
 

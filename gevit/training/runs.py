@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from accelerate.utils import broadcast_object_list
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from gevit.training.evaluation import accuracy, logits_for
+from gevit.training.evaluation import accuracy, logits_for, summarise
 from gevit.training.folder import RunFolder
 from gevit.training.loop import State, fit
 from gevit.training.monitor import Monitor
@@ -40,10 +40,14 @@ def run_training(
     accelerator = make_accelerator(options.get("backend", "auto"), options.get("precision", "fp32"))
     is_main = accelerator.is_main_process
     console.quiet = not is_main
-    if is_main and not (saved or overwrite) and folder.holds_a_run():
-        raise FileExistsError(
-            f"{out} already holds a run; choose another --out, or pass --resume or --overwrite"
-        )
+
+    def check_free() -> None:
+        if is_main and not (saved or overwrite) and folder.holds_a_run():
+            raise FileExistsError(
+                f"{out} already holds a run; choose another --out, or pass --resume or --overwrite"
+            )
+
+    check_free()
     (finished,) = broadcast_object_list([folder.metrics() if saved else None])
     if finished:
         console.print(f"The run in {out} is already finished")
@@ -53,12 +57,22 @@ def run_training(
         setup = set_up(options, accelerator.device, console)
     model, data = setup.model.to(accelerator.device), setup.data
     logits_for(model.eval(), data.train[:1].images)  # fails before an old run is replaced
-    marks = [data.marks[-1], str(len(data.train))]
-    if is_main and not saved:
-        folder.start(setup.settings)
+    with folder.locked() if is_main else nullcontext():
+        check_free()  # again, since setting up takes a while
+        if is_main and not saved:
+            folder.start(setup.settings)
+        state = _train(setup, folder, accelerator, console)
+        metrics = _test(setup, state, accelerator) | {"seconds": time.perf_counter() - started}
+        if is_main:
+            folder.finish(metrics)
+    accelerator.end_training()
+    return metrics
+
+
+def _train(setup: Setup, folder: RunFolder, accelerator: Accelerator, console: Console) -> State:
+    is_main, marks = accelerator.is_main_process, [setup.data.marks[-1], str(len(setup.data.train))]
     (state,) = broadcast_object_list([folder.load_state(marks) if is_main else None])
     _announce(setup, state, console)
-
     with ExitStack() as stack:
         monitor = None
         if is_main:
@@ -66,13 +80,11 @@ def run_training(
             progress = stack.enter_context(Progress(*columns, console=console))
             monitor = Monitor(setup.save_model, folder, marks, progress, state.step)
             stack.callback(monitor.close)
-        trainee, from_trained = setup.trainee or (model, data), setup.trainee is not None
-        state = fit(*trainee, setup.recipe, accelerator, monitor, state, from_trained)
-    metrics = _test(setup, state, accelerator) | {"seconds": time.perf_counter() - started}
-    if is_main:
-        folder.finish(metrics)
-    accelerator.end_training()
-    return metrics
+        trainee, from_trained = (
+            setup.trainee or (setup.model, setup.data),
+            setup.trainee is not None,
+        )
+        return fit(*trainee, setup.recipe, accelerator, monitor, state, from_trained)
 
 
 def _agreed(options: dict[str, Any], saved: dict[str, Any], out: Path) -> dict[str, Any]:
@@ -89,7 +101,7 @@ def _announce(setup: Setup, state: State, console: Console) -> None:
     console.print(
         f"Training {setup.title} on {setup.data.name}: {len(setup.data.train):,} images of "
         f"{config.in_channels}x{config.image_size}x{config.image_size} "
-        f"in {config.num_classes} classes"
+        f"in {config.num_classes} classes: {summarise(setup.data.classes)}"
     )
     if state.step:
         console.print(f"Resuming after step {state.step:,}")

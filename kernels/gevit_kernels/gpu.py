@@ -1,7 +1,10 @@
 """What the Triton kernels of all operators share."""
 
 import inspect
+import logging
+import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias
 
 import torch
@@ -13,6 +16,8 @@ Pointer: TypeAlias = tl.tensor
 Scalar: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
+COMPILING_SECONDS = 0.5  # a launch takes microseconds, and loading a cached kernel milliseconds
+
 
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, compiled once for all sizes and alignments of its run-time arguments."""
@@ -23,9 +28,19 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Run a kernel on the device of its first argument. Triton itself takes the current one."""
+    started = time.perf_counter()
     with torch.cuda.device_of(arguments[0]):
         # Triton 3.10 no longer fuses multiply-adds by default.
         program.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **options)
+    if time.perf_counter() - started > COMPILING_SECONDS and arguments[0].is_cuda:
+        _explain_pauses()
+
+
+@cache
+def _explain_pauses() -> None:
+    logging.getLogger("gevit_kernels").warning(
+        "Compiling GPU kernels for new shapes; this happens once."
+    )
 
 
 def ceil_div(count: int, size: int) -> int:

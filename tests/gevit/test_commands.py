@@ -83,6 +83,8 @@ def test_check_names_the_first_layer_that_breaks_equivariance():
     broken = check_equivariance(model, torch.randn(2, 1, 13, 13), "D4").first_broken
     assert (broken.name, broken.kind) == ("3", "MaxPool3d")
     assert all(module.training and not module._forward_hooks for module in model.modules())
+    pooled = nn.Sequential(nn.Conv2d(1, 2, 1), nn.Flatten(2), nn.AdaptiveAvgPool1d(1))
+    assert check_equivariance(pooled, torch.randn(1, 1, 7, 7)).first_broken is None
     plain = nn.Sequential(nn.Conv2d(1, 2, 1), nn.Conv2d(2, 2, 3), nn.Flatten())
     assert check_equivariance(plain, torch.randn(1, 1, 7, 7)).first_broken.name == "1"
     with torch.no_grad():
@@ -102,6 +104,7 @@ def test_check_and_info_as_commands(run):
     assert (result.exit_code, "Every layer is equivariant" in result.output) == (0, True)
     result = gevit("check", "vit_mnist")
     assert (result.exit_code, "is input_layer (Linear)" in result.output) == (1, True)
+    assert "nothing is exact" in gevit("check", run, "--group", "C3").output
     assert "runs numba on cpu" in gevit("info").output
 
 

@@ -1,6 +1,3 @@
-import struct
-import zlib
-
 import numpy as np
 import pytest
 import torch
@@ -10,11 +7,12 @@ from PIL import Image
 
 from gevit import Group
 from gevit.data import Request, load_data
-from gevit.data.images import read_image
+from gevit.data.decoding import read_image
 from gevit.data.transforms import as_floats, to_shape
 from tests.gevit.datasets import write_classes
 from tests.gevit.test_data import assert_same, fingerprints, parts, sizes
 
+imagecodecs, tifffile = pytest.importorskip("imagecodecs"), pytest.importorskip("tifffile")
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
 
 
@@ -42,25 +40,45 @@ def test_each_kind_of_file_gives_its_pixels(tmp_path):
     assert (read(tmp_path / "clear.png") == 1).all()
 
 
-def test_sixteen_bit_colour_keeps_every_bit(tmp_path):
-    deep = PIXELS.astype(np.uint16) * 13
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        ("u2", {}),
+        ("u2", {"planarconfig": "separate"}),
+        ("u2", {"planarconfig": "separate", "compression": "lzw"}),
+        ("i2", {"byteorder": ">", "compression": "zlib"}),
+        ("f4", {"byteorder": ">", "compression": "lzw"}),
+        ("f8", {}),
+    ],
+)
+def test_deep_tiffs_keep_every_bit(tmp_path, dtype, options):
+    deep = PIXELS.astype(dtype) * 13
+    samples = deep.transpose(2, 0, 1) if "planarconfig" in options else deep
+    tifffile.imwrite(tmp_path / "deep.tif", samples, photometric="rgb", **options)
+    assert np.allclose(read(tmp_path / "deep.tif"), deep / {"u2": 65535, "i2": 32767}.get(dtype, 1))
 
-    def chunk(kind, data):
-        return (
-            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
-        )
 
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in deep)
-    header = chunk(b"IHDR", struct.pack(">2I5B", 9, 6, 16, 2, 0, 0, 0))
-    body = chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-    (tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + header + body)
+def test_deep_files_with_alpha_or_odd_channels(tmp_path):
+    deep = np.dstack([PIXELS.astype(np.uint16) * 13, np.full((6, 9), 65535, np.uint16)])
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(deep))
+    tifffile.imwrite(tmp_path / "a.tif", deep, photometric="rgb", extrasamples=["unassalpha"])
+    tifffile.imwrite(tmp_path / "white.tif", 65535 - deep[..., 0], photometric="miniswhite")
+    for name, channels in ("a.png", 3), ("a.tif", 3), ("white.tif", 1):
+        assert np.allclose(read(tmp_path / name), deep[..., :channels] / 65535, atol=1e-7), name
+    tifffile.imwrite(tmp_path / "bands.tif", deep, photometric="rgb", extrasamples=["unspecified"])
+    with pytest.raises(ValueError, match="4 channels are neither grey nor RGB"):
+        read(tmp_path / "bands.tif")
 
-    tags = {256: 9, 257: 6, 258: 16, 259: 1, 262: 2, 273: 110, 277: 3, 279: deep.nbytes}
-    entries = b"".join(struct.pack("<2H2I", tag, 4, 1, value) for tag, value in tags.items())
-    directory = struct.pack("<2sHIH", b"II", 42, 8, len(tags)) + entries + bytes(4)
-    (tmp_path / "deep.tif").write_bytes(directory + deep.astype("<u2").tobytes())
-    for name in "deep.png", "deep.tif":
-        assert np.allclose(read(tmp_path / name), deep / 65535), name
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_tiffs_of_any_depth_are_turned_as_their_tag_says(tmp_path, orientation):
+    grey, tags = PIXELS[..., 0], [(274, "H", 1, orientation)]
+    exif = Image.Exif()
+    exif[274] = orientation
+    Image.fromarray(grey).save(tmp_path / "a.png", exif=exif)
+    for samples in grey, grey.astype(np.uint16) * 257:
+        tifffile.imwrite(tmp_path / "a.tif", samples, extratags=tags)
+        assert np.allclose(read(tmp_path / "a.tif"), read(tmp_path / "a.png"))
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 20), st.sampled_from([1, 3]))
@@ -88,7 +106,10 @@ def test_a_messy_folder_reads_like_a_clean_one(tmp_path):
         (messy / name).parent.mkdir(parents=True, exist_ok=True)
         (messy / name).write_bytes(b"not an image")
     (messy / "empty").mkdir()
+    for name, target in {"small/all": ".", "small/up": "..", "small/copy.png": "0-0.png"}.items():
+        (messy / name).symlink_to(target)
     assert_same(load_data(messy.parent), clean)
+    assert "(not reading empty)" in load_data(messy).name
 
     Image.fromarray(PIXELS).save(messy / "small" / "other.JPG")
     Image.fromarray(PIXELS[..., 0].astype(np.uint16)).save(messy / "large" / "deep.TIFF")
@@ -99,11 +120,11 @@ def test_a_messy_folder_reads_like_a_clean_one(tmp_path):
 
 
 def test_split_folders_are_kept(tmp_path, monkeypatch):
-    for seed, name in enumerate(["Train", "val", "TEST"]):
+    for seed, name in enumerate(["Training_set", "val", "seg_TEST/seg_test"]):
         write_classes(tmp_path / name, 20 - 4 * seed, seed=seed)
     data = load_data(tmp_path)
     assert sizes(data) == [20, 16, 12]
-    monkeypatch.setattr("gevit.data.folders.PRELOADED_PIXELS", 0)
+    monkeypatch.setattr("gevit.data.folders.PRELOADED_BYTES", 0)
     assert_same(load_data(tmp_path), data)
     write_classes(tmp_path / "val", classes=("small", "huge"))
     with pytest.raises(ValueError, match=r"the class 'huge' is in .*val, but not in"):
@@ -115,7 +136,11 @@ def test_a_model_is_tested_on_its_own_folders_held_out_part_and_on_all_of_anothe
     request = Request(trained_on=data.marks, for_training=False)
     (tmp_path / "own").rename(tmp_path / "moved")
     assert fingerprints(load_data(tmp_path / "moved", request).test) == fingerprints(data.test)
-    assert len(load_data(write_classes(tmp_path / "other", seed=1), request).test) == 40
+    (tmp_path / "moved/small/0-0.png").unlink()
+    assert not fingerprints(load_data(tmp_path / "moved", request).test) & fingerprints(data.train)
+    for path in (tmp_path / "moved").glob("*/*"):  # other images under the same names
+        Image.fromarray(PIXELS).save(path)
+    assert len(load_data(tmp_path / "moved", request).test) == 39
 
 
 @pytest.mark.parametrize("damage", ["empty", "cut short", "pages"])

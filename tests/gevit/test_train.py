@@ -11,6 +11,7 @@ from gevit import create_model, load_model
 from gevit.data import load_data
 from gevit.training import Recipe, accuracy, fit, make_accelerator
 from gevit.training.batches import TrainingBatches
+from gevit.training.folder import RunFolder
 from gevit.training.recipe import CHOICES
 from tests.gevit.datasets import gevit, write_digits
 from tests.helpers import ROOT, error, needs_cuda
@@ -67,6 +68,8 @@ def test_train_learns_and_saves_its_best_model(tmp_path, options):
     assert "already holds a run" in gevit(*options, "--out", run).output
     assert "already finished" in gevit("train", "--out", run, "--resume").output
     assert gevit(*options, "--out", run, "--overwrite", "--window", 4).exit_code == 1
+    with RunFolder(run).locked():
+        assert "another process" in gevit(*options, "--out", run, "--overwrite").output
     assert metrics_of(run) == metrics
     assert gevit(*options, "--out", run, "--overwrite", "--epochs", 1).exit_code == 0
     assert len(metrics_of(run)["history"]) == 1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gevit_kernels.attention.gpu_gather import SIDE, STEP, gather_embeddings, gather_keys_and_values
 from gevit_kernels.attention.gpu_kernels import differentiate, normalise, weigh
-from gevit_kernels.attention.gpu_plan import WARP, Chunk, chunks, make_plan
+from gevit_kernels.attention.gpu_plan import WARP, Chunk, chunks, make_plans
 from gevit_kernels.attention.problem import Problem
 from gevit_kernels.gpu import ceil_div, launch
 
@@ -47,7 +47,8 @@ class _Pass:
     """The launches of a forward or a backward pass, and the scratch that they share."""
 
     def __init__(self, problem: Problem, backward: bool) -> None:
-        self.problem, self.plan, self.backward = problem, make_plan(problem), backward
+        self.problem, self.backward = problem, backward
+        self.plan, self.fixed_plan = make_plans(problem)
         self.block_floats = self.plan.end if backward else self.plan.deltas
         self.chunks = list(chunks(problem, self.plan, self.block_floats))
         self.scratch = problem.embeddings.new_empty(
@@ -115,7 +116,10 @@ class _Pass:
     ) -> None:
         problem = self.problem
         place = chunk.start, chunk.stop, problem.height, problem.width, self.block_floats
-        options = {"PLAN": self.plan, "num_warps": self.plan.LANES // WARP} | options
-        if problem.channels > 16 or problem.elements > 4:
+        plan = (
+            self.fixed_plan if kernel is normalise or kernel is differentiate else self.plan
+        )  # the rest gain nothing
+        options = {"PLAN": plan, "num_warps": plan.LANES // WARP} | options
+        if problem.channels > 16:
             options["maxnreg"] = REGISTERS
         launch(kernel, grid, self.scratch, problem.qkv, *place, *arguments, **options)

@@ -67,12 +67,14 @@ class Chunk:
     splits_images: bool
 
 
-def make_plan(problem: Problem) -> Plan:
+def make_plans(problem: Problem) -> tuple[Plan, Plan]:
+    """For maps of any size, and for this call's if it may have kernels of its own."""
     layer = problem.elements, problem.outputs, problem.channels, problem.window, problem.slots
     shape, fixed = (problem.height, problem.width, problem.heads), _fixed_shapes(layer)
     if len(fixed) < FIXED_SHAPES:
         fixed.add(shape)
-    return _plan(*layer, shape if shape in fixed else (0, 0, 0), LANES)
+    general = _plan(*layer, (0, 0, 0), LANES)
+    return general, _plan(*layer, shape, LANES) if shape in fixed else general
 
 
 @cache
