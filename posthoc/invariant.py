@@ -200,7 +200,7 @@ class Invariant(nn.Module):
         )
 
     def _choose(self, values: Tensor, scores: Tensor, are_features: bool) -> Tensor:
-        """In training, the views are mixed by their scores, so that the selector gets a gradient."""
+        """In training, the scores mix the views, so that the selector gets a gradient."""
         if not self.training:
             return values.take_along_dim(scores.argmax(1).view(-1, 1, 1), 1).squeeze(1)
         if are_features or self.head is None:
