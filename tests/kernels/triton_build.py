@@ -19,6 +19,9 @@ from triton.backends.compiler import GPUTarget
 
 from gevit_kernels.attention import gpu
 from gevit_kernels.attention.problem import Problem
+from gevit_kernels.norm import gpu as norm
+from gevit_kernels.pointwise import gpu as pointwise
+from gevit_kernels.positions import gpu as position_table
 
 
 def compile_only(capability):
@@ -38,7 +41,7 @@ def compile_only(capability):
     return kernels
 
 
-def step(elements, channels, outputs=None, window=5, side=28, dtype="float32", dropout=0.1):
+def attention(elements, channels, outputs=None, window=5, side=28, dtype="float32", dropout=0.1):
     outputs = outputs or elements
     with torch.device("meta"):
         problem = Problem.of(
@@ -51,6 +54,28 @@ def step(elements, channels, outputs=None, window=5, side=28, dtype="float32", d
             dropout,
         )
     gpu.backward(problem, gpu.forward(problem))
+
+
+def around_attention(channels, heads=9, positions=3136):
+    """The small operators of a block with heads of `channels`."""
+    with torch.device("meta"):
+        maps, scale = torch.empty(8, 2 * channels, positions), torch.empty(2 * channels)
+        out, moments = norm.forward(maps, scale, scale, 1e-12, swish=True)
+        norm.backward(out, maps, scale, scale, moments, swish=True)
+
+        weight = torch.empty(3 * channels * heads, 2 * channels)
+        out = pointwise.product(weight, maps, weight[:, 0], torch.float32)
+        pointwise.product(weight.T, out, None, torch.float32)
+        pointwise.gradients(out, maps, True)
+
+        width = channels // 3
+        network = *[torch.empty(16)] * 4, torch.empty(width, 16), torch.empty(width)
+        tensors = *[torch.empty(5)] * 2, *network, *network, torch.empty(4, channels - 2 * width)
+        position_table.backward(position_table.forward(heads, 1e-12, tensors), 1e-12, tensors)
+
+
+def step(**shape):
+    (attention if "elements" in shape else around_attention)(**shape)
 
 
 def resources(kernel):

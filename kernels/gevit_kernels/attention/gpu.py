@@ -15,7 +15,6 @@ from gevit_kernels.attention.problem import Problem
 from gevit_kernels.gpu import ceil_div, launch
 
 EMBEDDING_STEPS = 8
-REGISTERS = 255  # left to itself, ptxas spills a little to reach a round count
 
 
 def forward(problem: Problem) -> Tensor:
@@ -116,10 +115,14 @@ class _Pass:
     ) -> None:
         problem = self.problem
         place = chunk.start, chunk.stop, problem.height, problem.width, self.block_floats
-        plan = (
-            self.fixed_plan if kernel is normalise or kernel is differentiate else self.plan
-        )  # the rest gain nothing
+        # A light layer's other kernels gain nothing from a fixed size, so its maps share them.
+        is_light = problem.channels <= 16 and problem.elements <= 4
+        is_shared = kernel in (gather_embeddings, *(weigh, gather_keys_and_values) * is_light)
+        plan = self.plan if is_shared else self.fixed_plan
         options = {"PLAN": plan, "num_warps": plan.LANES // WARP} | options
+        # Left to itself, ptxas spills a little to get down to a round number of registers.
         if problem.channels > 16:
-            options["maxnreg"] = REGISTERS
+            options["maxnreg"] = 255
+        elif kernel is normalise and 4 < problem.elements <= 8:
+            options["maxnreg"] = 128
         launch(kernel, grid, self.scratch, problem.qkv, *place, *arguments, **options)

@@ -13,7 +13,7 @@ from gevit_kernels.gpu import Pointer, Scalar, add_product, ceil_div, launch, pa
 
 POSITIONS = tl.constexpr(128)  # in a tile
 RUN = tl.constexpr(256)  # positions in a share of the weight's gradient
-STEP = tl.constexpr(64)
+STEP = tl.constexpr(32)
 
 
 def product(weight: Tensor, maps: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -33,7 +33,7 @@ def gradients(grad: Tensor, maps: Tensor, _: bool) -> tuple[Tensor, Tensor]:
     shares = grad.new_empty(runs, outputs * (inputs + 1), dtype=torch.float32)
     grid = runs, ceil_div(outputs, rows), ceil_div(inputs + 1, columns)
     sizes = positions, outputs, inputs, rows, columns
-    launch(mix_gradient, grid, shares, grad, maps.contiguous(), *sizes, num_warps=2)
+    launch(mix_gradient, grid, shares, grad, maps.contiguous(), *sizes, num_warps=2, maxnreg=168)
     grad_weight, grad_bias = shares.sum(0).split_with_sizes([outputs * inputs, outputs])
     return grad_weight, grad_bias
 
