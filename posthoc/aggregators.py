@@ -30,8 +30,8 @@ def most_certain(logits: Tensor) -> Tensor:
 FORMULAS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": lambda features: features.mean(1),
     "max": lambda features: features.amax(1),
-    "sum": lambda logits: logits.sum(1),
-    "most_likely": lambda logits: logits.log_softmax(2).sum(1),
+    "sum": lambda logits: logits.sort(1).values.sum(1),  # sorted, so that it rounds alike
+    "most_likely": lambda logits: logits.log_softmax(2).sort(1).values.sum(1),
     "most_certain": most_certain,
     "tta": lambda logits: logits.mean(1),
 }

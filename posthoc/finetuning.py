@@ -15,6 +15,7 @@ from gevit.data import Examples, Splits
 from gevit.models import Classifier, ModelConfig
 from gevit.training import Recipe, fit, make_accelerator
 from gevit.training.evaluation import model_inputs, read_ahead
+from gevit.training.loop import remember
 from posthoc.aggregators import LEARNED, THUMBNAIL
 from posthoc.invariant import Invariant, Views
 
@@ -117,7 +118,14 @@ def trainee_for(
     def views_of(images: Tensor) -> Views:
         return invariant.views(model_inputs(model, images))
 
-    sample = views_of(data.train[:1].images)
+    try:
+        sample = views_of(data.train[:1].images)
+    except RuntimeError as error:
+        side = model.config.image_size
+        raise ValueError(
+            f"the model does not take float32 images of {model.config.in_channels}x{side}x{side} "
+            f"({error}); pass its mean, std and image_size, and a model in float32"
+        ) from error
     if sample.logits.shape[2] < len(data.classes):
         raise ValueError(
             f"the model has {sample.logits.shape[2]} outputs for {len(data.classes)} classes"
@@ -176,4 +184,8 @@ def finetune(
         Wrapped(trained, config).to(accelerator.device),
     )
     fit(*trainee_for(model, data, chosen, regime), chosen, accelerator, from_trained=True)
+    if isinstance(trained.model, Classifier):
+        remember(trained.model, data)
+    for parameter, original in zip(trained.parameters(), invariant.parameters(), strict=True):
+        parameter.requires_grad_(original.requires_grad)
     return trained.to(device).eval()

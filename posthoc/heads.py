@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from gevit.models import Classifier
@@ -55,6 +56,8 @@ def _conventional_head(model: Any) -> nn.Module | None:
             found = getattr(model, name, None)
     if not isinstance(found, nn.Module):
         return None
+    if isinstance(found, nn.Sequential) and len(found) and isinstance(found[-1], nn.Identity):
+        return found[-1]  # its last layer was taken off, to make a backbone
     if found is getattr(model, "mlp_head", None):  # its norm belongs to it
         return found
     return next((m for m in reversed(list(found.modules())) if isinstance(m, nn.Linear)), found)
@@ -64,6 +67,8 @@ def feature_width(model: Any, head: Head) -> int | None:
     """A guess, which the first call checks."""
     if isinstance(model, Classifier) and hasattr(model.config, "group"):
         return model.config.num_classes  # its head works on maps, so its logits stand in
+    if hasattr(model, "head_dist"):  # so do those of timm's models with two heads
+        return model.num_classes or model.num_features
     if head.name is not None:
         whole = model.get_submodule(head.name)
         for module in whole.modules():
@@ -95,21 +100,30 @@ def run(
 
     def record(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if threading.get_ident() == thread:
-            calls.append((inputs, output))
+            calls.append((inputs, output, _stamp(output)))
 
     if head.name is None:
         return _main_tensor(model(images, *arguments, **options), images), None
     with model.get_submodule(head.name).register_forward_hook(record):
         output = _main_tensor(model(images, *arguments, **options), images)
-    for inputs, result in calls[-1:]:
+    for inputs, result, stamp in calls[-1:]:
         is_output = (
             isinstance(result, Tensor)
             and result.numel() == output.numel()
             and result.data_ptr() == output.data_ptr()
         )
         if is_output and len(inputs) == 1 and inputs[0].shape[2:].numel() == 1:
-            return output, inputs[0]
+            now = _stamp(result)  # a layer that works in place may have followed
+            if torch.equal(now, stamp) if isinstance(stamp, Tensor) else now == stamp:
+                return output, inputs[0]
     return output, None
+
+
+def _stamp(output: Any) -> Any:
+    """What changes when a tensor is written to. In inference mode, that is only its values."""
+    if not isinstance(output, Tensor):
+        return None
+    return output.nan_to_num() if output.is_inference() else output._version
 
 
 def _main_tensor(output: Any, images: Tensor) -> Tensor:
@@ -119,7 +133,8 @@ def _main_tensor(output: Any, images: Tensor) -> Tensor:
         if keys:
             output = output[keys[0]]
         elif "last_hidden_state" in output:
-            output = output["last_hidden_state"][:, 0]  # the class token
+            output = output["last_hidden_state"]
+            output = output[:, 0] if output.dim() == 3 else output  # the class token
     elif isinstance(output, tuple | list) and output:
         output = output[0]
     if isinstance(output, Tensor) and output.dim() and output.shape[0] == images.shape[0]:

@@ -22,6 +22,7 @@ def aggregate_maps(outputs: Iterable[tuple[int, Tensor]], group: Group, aggregat
     count: Tensor | int = 0
     for element, output in outputs:
         maps = output if output.dim() == 4 else output.unsqueeze(1)
+        maps = maps.to(torch.promote_types(maps.dtype, torch.float32))
         if aggregate == "most_likely":
             check_classes(maps.shape[1], aggregate)
             maps = maps.log_softmax(1)
@@ -30,7 +31,8 @@ def aggregate_maps(outputs: Iterable[tuple[int, Tensor]], group: Group, aggregat
         if total is not None and total.shape != maps.shape:
             raise ValueError(
                 f"the model's maps do not turn with its input: they are {list(total.shape)} for "
-                f"one view, and {list(maps.shape)} for another turned back; pass square images"
+                f"one view, and {list(maps.shape)} for another turned back; "
+                "pass square images, and a model whose maps have their channels first"
             )
         total = (
             maps if total is None else total.maximum(maps) if aggregate == "max" else total + maps
@@ -39,6 +41,7 @@ def aggregate_maps(outputs: Iterable[tuple[int, Tensor]], group: Group, aggregat
     assert total is not None
     if aggregate != "max":
         total = total / count * (group.size if aggregate in ("sum", "most_likely") else 1)
+    total = total.to(output.dtype) if output.is_floating_point() else total
     return total if output.dim() == 4 else total.squeeze(1)
 
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from gevit.models import Classifier, ModelConfig
 from posthoc.heads import Head, find_head, run
 
 LIBRARIES = "timm", "hf", "torchvision"
+UNTRAINED = "(untrained)"  # names the outputs of a head that the checkpoint lacked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,7 @@ def open_pretrained(source: str) -> Pretrained:
         num_classes=len(settings["classes"]),
         mean=tuple(settings["mean"]),
         std=tuple(settings["std"]),
-        classes=tuple(settings["classes"]),
+        classes=_with_wordnet_ids(settings["classes"]),
     )
     return Pretrained(config, network=network).eval()
 
@@ -90,17 +92,24 @@ def with_classes(model: Classifier, classes: tuple[str, ...]) -> Classifier:
     return fresh.train(model.training)
 
 
+def _with_wordnet_ids(classes: list[str]) -> tuple[str, ...]:
+    """Folders of ImageNet's photos go by these."""
+    if len(classes) != 1000 or not classes[0].startswith("tench") or not find_spec("timm"):
+        return tuple(classes)
+    ids = require("timm.data", "pretrained").ImageNetInfo().label_names()
+    return tuple(f"{id_} {name.split(',')[0]}" for id_, name in zip(ids, classes, strict=True))
+
+
 def _timm(name: str) -> tuple[nn.Module, str, int, dict[str, Any]]:
     timm = require("timm", "pretrained")
     network = timm.create_model(name, pretrained=True)
-    if not network.num_classes:  # a backbone, which `finetune` gives a head
-        network.reset_classifier(2)
     settings, classes = network.pretrained_cfg, list(map(str, range(network.num_classes)))
-    if subset := timm.data.infer_imagenet_subset(network):
+    if not classes:
+        classes = [UNTRAINED] * 2
+        network.reset_classifier(len(classes))
+    elif subset := timm.data.infer_imagenet_subset(network):
         info = timm.data.ImageNetInfo(subset)
-        classes = [
-            f"{n} {info.label_name_to_description(n).split(',')[0]}" for n in info.label_names()
-        ]
+        classes = [info.label_name_to_description(name) for name in info.label_names()]
     described = {
         "mean": settings["mean"],
         "std": settings["std"],
@@ -112,10 +121,13 @@ def _timm(name: str) -> tuple[nn.Module, str, int, dict[str, Any]]:
 
 def _hf(name: str) -> tuple[nn.Module, str, int, dict[str, Any]]:
     transformers = require("transformers", "pretrained")
-    network = transformers.AutoModelForImageClassification.from_pretrained(name).float()
+    kind = transformers.AutoModelForImageClassification
+    network, loading = kind.from_pretrained(name, dtype="float32", output_loading_info=True)
     processor = transformers.AutoImageProcessor.from_pretrained(name).to_dict()
     size = dict(processor["crop_size" if processor.get("do_center_crop") else "size"])
     classes = [network.config.id2label[index] for index in range(network.config.num_labels)]
+    if any(key.startswith("classifier") for key in loading["missing_keys"]):
+        classes = [UNTRAINED] * len(classes)
     described = {"mean": processor["image_mean"], "std": processor["image_std"], "classes": classes}
     side = size.get("height") or size["shortest_edge"]
     return network, network.config.to_json_string(use_diff=False), side, described

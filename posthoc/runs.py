@@ -15,10 +15,11 @@ from gevit.models import Classifier, open_model
 from gevit.models.factory import MODEL_FILE
 from gevit.training import Recipe
 from gevit.training.evaluation import class_numbers, in_model_classes, logits_for
+from gevit.training.loop import remember
 from gevit.training.setup import Setup, read_data
 from posthoc.finetuning import Wrapped, default_recipe, freeze, trainee_for
 from posthoc.invariant import Invariant
-from posthoc.pretrained import is_pretrained_name, open_pretrained, with_classes
+from posthoc.pretrained import UNTRAINED, is_pretrained_name, open_pretrained, with_classes
 from posthoc.storage import KIND
 
 DEFAULTS: dict[str, Any] = {
@@ -38,6 +39,7 @@ def open_wrapped(
     group: str | None = None,
     aggregate: str | None = None,
     image_size: int | None = None,
+    to_train: bool = False,
 ) -> Wrapped:
     """A saved wrapper keeps its group and aggregator unless others are named. Any other model is
     wrapped, by default with D4 and the mean."""
@@ -52,8 +54,15 @@ def open_wrapped(
     if image_size and isinstance(model, Classifier):
         model.config = replace(model.config, image_size=image_size)
     rewrapped = Invariant(model, group or invariant.group, aggregate or invariant.aggregate)
-    is_same = (rewrapped.group, rewrapped.aggregate) == (invariant.group, invariant.aggregate)
-    wrapped = Wrapped(invariant if is_same else rewrapped)
+    if rewrapped.aggregate == invariant.aggregate:  # its weights suit any group
+        rewrapped.aggregator.load_state_dict(invariant.aggregator.state_dict())
+    elif rewrapped.aggregate == "select" and not to_train:
+        raise ValueError(
+            "`select` picks at random until it is trained; run `posthoc finetune` first"
+        )
+    wrapped = Wrapped(rewrapped)
+    if UNTRAINED in wrapped.config.classes and not to_train:
+        raise ValueError(f"{source} comes without a head; `posthoc finetune` gives it one")
     try:
         logits_for(wrapped.invariant.model, torch.zeros(1, wrapped.config.in_channels, 1, 1))  # type: ignore[arg-type]
     except (RuntimeError, AssertionError) as error:
@@ -72,7 +81,11 @@ def set_up(options: dict[str, Any], device: torch.device, console: Console) -> S
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(given.get("seed", 0))
         model = open_wrapped(
-            options["model"], options["group"], options["aggregate"], options["image_size"]
+            options["model"],
+            options["group"],
+            options["aggregate"],
+            options["image_size"],
+            to_train=True,
         )
         old: Any = model.invariant
         model.config = config = put_to_use(old.model, options["model"], options["mirrored"]).config
@@ -101,11 +114,7 @@ def set_up(options: dict[str, Any], device: torch.device, console: Console) -> S
         for name in ("train", "validation", "test")
     }
     data, invariant = replace(data, **splits), model.invariant
-    seen = tuple(dict.fromkeys([*config.trained_on, *data.marks]))
-    model.config = invariant.model.config = replace(
-        model.config, trained_on=seen, data_seed=options["data_seed"]
-    )
-
+    remember(invariant.model, data)  # type: ignore[arg-type]
     chosen = default_recipe(regime)
     chosen["augment"] = data.augment if regime == "whole" else ()
     recipe = Recipe(**chosen | given)

@@ -44,7 +44,7 @@ def make_view(images: Tensor, group: Group, element: int) -> Tensor:
 def turn_back(maps: Tensor, group: Group, element: int) -> tuple[Tensor, Tensor]:
     """A view's maps [B, C, H, W] in the image's own frame, and where the view covered that."""
     on_grid, angle = split_element(group, element)
-    covered = torch.ones_like(maps[:1, :1])
+    covered = maps.new_ones(1, 1, *maps.shape[2:], dtype=torch.float32)
     if angle:
         maps, covered = _turn(maps, -angle), _turn(_turn(covered, angle), -angle)
     inverse = int(group.inverses()[on_grid])

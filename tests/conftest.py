@@ -32,6 +32,10 @@ def adjust_interpreter():
     builder.create_fp_trunc, interpreter.InterpretedFunction.__call__ = rounded, call
 
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores already
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

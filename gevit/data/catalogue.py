@@ -117,6 +117,7 @@ def load_data(
         splits = next(readers, image_folder)(folder, request)
     else:
         raise FileNotFoundError(f"{source} is not a folder, nor one of {', '.join(NAMES)}")
+    splits = replace(splits, seed=request.seed)
     if fraction == 1:
         return splits
     return replace(splits, train=splits.train.shuffled(request.seed).divide(fraction)[0])

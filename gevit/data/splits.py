@@ -54,6 +54,7 @@ class Splits:
     mean: tuple[float, ...]  # of each channel, on a scale of 0 to 1
     std: tuple[float, ...]
     augment: tuple[str, ...] = ()  # what suits these images
+    seed: int = 0  # of the splits
 
 
 @dataclass(frozen=True)

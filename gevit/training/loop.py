@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -62,6 +62,7 @@ def fit(
     `from_trained`, the weights as they come in compete too, as epoch 0.
     """
     state, on_report = state or State(), on_report or (lambda report: None)
+    remember(model, data)
     ranks = accelerator.process_index, accelerator.num_processes
     batches = TrainingBatches(data.train, model.config, recipe, *ranks)
     step = Step(model, recipe, batches.size, accelerator)
@@ -100,6 +101,14 @@ def fit(
     step.release()
     model.load_state_dict(state.best_weights)
     return state
+
+
+def remember(model: Classifier, data: Splits) -> None:
+    """Note the dataset in the model's config, so that a later test keeps clear of what it saw."""
+    config = model.config
+    classes = config.classes or (data.classes if len(data.classes) == config.num_classes else ())
+    seen = tuple(dict.fromkeys([*config.trained_on, *data.marks]))
+    model.config = replace(config, classes=classes, trained_on=seen, data_seed=data.seed)
 
 
 def _seed(seed: int, gpus: list[torch.device]) -> None:

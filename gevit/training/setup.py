@@ -81,9 +81,6 @@ def set_up(options: dict[str, Any], data: Splits | None = None) -> Setup:
             image_size=side or min(sample.shape[2:]),
             mean=data.mean,
             std=data.std,
-            classes=data.classes,
-            trained_on=data.marks,
-            data_seed=options["data_seed"],
             **overrides,
         )
     if model.config.image_size < model.smallest_side:

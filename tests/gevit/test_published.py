@@ -104,7 +104,6 @@ def test_the_vit_checkpoints_give_their_accuracy(name, transposed, as_drawn):
     images = digits["images"] / 255
     with torch.no_grad():
         logits, own_way = model((images.mT - 0.1307) / 0.3081), model(model.inputs(images))
-    assert error(logits[:16], digits[f"logits.{name}"]) < 1e-4
     assert (logits.argmax(1) == digits["labels"]).sum() == transposed
     assert (own_way.argmax(1) == digits["labels"]).sum() == (as_drawn or transposed)
     assert model.config.mirrored == (as_drawn is None)

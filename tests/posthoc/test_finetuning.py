@@ -79,6 +79,12 @@ def test_a_run_that_only_gets_worse_returns_its_start(data, model, monkeypatch):
     assert torch.equal(finetune(Invariant(model), data, epochs=1).head.weight, model[-1].weight)
 
 
+def test_a_finetuned_model_is_not_tested_on_what_it_saw(tmp_path, data):
+    wrapped = Invariant(create_model("vit_mnist", num_classes=2, image_size=12, depth=1))
+    finetune(wrapped, data, epochs=1).save(path := tmp_path / "model.safetensors")
+    assert "on 6 test images" in posthoc("evaluate", path, "--data", tmp_path / "data").output
+
+
 def test_the_commands(tmp_path, data, monkeypatch):
     start, run, folder = tmp_path / "vit.safetensors", tmp_path / "run", tmp_path / "data"
     save_model(create_model("vit_mnist", image_size=12, depth=1), start)
@@ -95,6 +101,10 @@ def test_the_commands(tmp_path, data, monkeypatch):
     }
     assert (rows["attention"], rows["select"][1]) == (["100.00%"], "untrained")
     assert " ".join(rows["Under"]).startswith("D4, on 6 test images")
+    assert (
+        "100.00%\n" in posthoc("evaluate", run, "--group", "C4").output.split("attention")[1][:20]
+    )
+    assert "picks at random" in posthoc("predict", run, folder, "--aggregate", "select").output
     assert " large " in posthoc("predict", run, folder / "large" / "0-1.png").output
     assert posthoc("plot", run, "--out", tmp_path / "plots").exit_code == 0
     assert {path.stem for path in (tmp_path / "plots").iterdir()} == {"aggregators", "weights"}

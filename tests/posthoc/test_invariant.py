@@ -252,3 +252,21 @@ def test_a_wrapped_model_saves_and_loads(tmp_path, aggregate):
 def test_mistakes_say_what_to_pass(build, message):
     with pytest.raises(ValueError, match=message):
         build()(torch.randn(2, 2, 6, 6))
+
+
+@pytest.mark.parametrize("group", ["D4", "C8"])
+def test_maps_in_half_precision(group):
+    wrapped, images = Invariant(nn.Conv2d(2, 3, 1), group), torch.randn(1, 2, 8, 8)
+    with torch.autocast("cpu"):
+        maps = wrapped(images)
+    assert maps.dtype == torch.bfloat16
+    assert error(maps, wrapped(images)) < 2 * torch.finfo(torch.bfloat16).eps
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_layer_that_works_in_place_after_the_head_is_not_dropped(mode):
+    model, images = nn.Sequential(classifier(), nn.ReLU(inplace=True)), torch.randn(2, 2, 6, 6)
+    with mode():
+        assert torch.equal(Invariant(model[0], "C1")(images), model[0](images))
+        with pytest.raises(ValueError, match="cannot find the model's head"):
+            Invariant(model)(images)

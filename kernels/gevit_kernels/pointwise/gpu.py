@@ -33,7 +33,7 @@ def gradients(grad: Tensor, maps: Tensor, _: bool) -> tuple[Tensor, Tensor]:
     shares = grad.new_empty(runs, outputs * (inputs + 1), dtype=torch.float32)
     grid = runs, ceil_div(outputs, rows), ceil_div(inputs + 1, columns)
     sizes = positions, outputs, inputs, rows, columns
-    launch(mix_gradient, grid, shares, grad, maps.contiguous(), *sizes, num_warps=2, maxnreg=168)
+    launch(mix_gradient, grid, shares, grad, maps.contiguous(), *sizes, num_warps=2, maxnreg=255)
     grad_weight, grad_bias = shares.sum(0).split_with_sizes([outputs * inputs, outputs])
     return grad_weight, grad_bias
 
