@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from gevit.cli.common import put_to_use
-from gevit.data import Request
+from gevit.data import Request, Splits
 from gevit.files import holds
 from gevit.models import Classifier, open_model
 from gevit.models.factory import MODEL_FILE
@@ -50,7 +50,7 @@ def open_wrapped(
         invariant = Invariant.load(path)
     else:
         invariant = Invariant(open_model(path))
-    model = invariant.model
+    model: Any = invariant.model
     if image_size and isinstance(model, Classifier):
         model.config = replace(model.config, image_size=image_size)
     rewrapped = Invariant(model, group or invariant.group, aggregate or invariant.aggregate)
@@ -64,10 +64,10 @@ def open_wrapped(
     if UNTRAINED in wrapped.config.classes and not to_train:
         raise ValueError(f"{source} comes without a head; `posthoc finetune` gives it one")
     try:
-        logits_for(wrapped.invariant.model, torch.zeros(1, wrapped.config.in_channels, 1, 1))  # type: ignore[arg-type]
+        logits_for(model, torch.zeros(1, model.config.in_channels, 1, 1))
     except (RuntimeError, AssertionError) as error:
         raise ValueError(
-            f"{source} does not take images of {wrapped.config.image_size} pixels: {error}"
+            f"{source} does not take images of {model.config.image_size} pixels: {error}"
         ) from error
     return wrapped
 
@@ -76,57 +76,41 @@ def set_up(options: dict[str, Any], device: torch.device, console: Console) -> S
     options = DEFAULTS | options
     if not (options.get("model") and options.get("data")):
         raise ValueError("a new run needs a MODEL and --data")
-    regime = options["regime"]
-    given = {field.name: options[field.name] for field in fields(Recipe) if field.name in options}
+    regime, chosen = options["regime"], default_recipe(options["regime"])
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(given.get("seed", 0))
-        model = open_wrapped(
-            options["model"],
-            options["group"],
-            options["aggregate"],
-            options["image_size"],
-            to_train=True,
-        )
-        old: Any = model.invariant
-        model.config = config = put_to_use(old.model, options["model"], options["mirrored"]).config
-        if (
-            options["data_seed"] is None
-        ):  # so that the model's own training images stay out of the test
-            options["data_seed"] = config.data_seed
-        request = Request(
-            options["data_seed"],
-            config.in_channels,
-            config.image_size,
-            trained_on=config.trained_on,
-        )
-        data = read_data(options, request)
-        if class_numbers(model, data.classes) is None or len(data.classes) != config.num_classes:
-            if regime == "none":
-                raise ValueError(
-                    "the data's classes are not the model's, so it needs the regime head or whole"
-                )
-            console.print(f"Giving {options['model']} a new head for {len(data.classes)} classes")
-            model = Wrapped(
-                Invariant(with_classes(old.model, data.classes), old.group, old.aggregate)
-            )  # type: ignore[arg-type]
-    splits: dict[str, Any] = {
-        name: in_model_classes(model, data, getattr(data, name))
-        for name in ("train", "validation", "test")
-    }
-    data, invariant = replace(data, **splits), model.invariant
-    remember(invariant.model, data)  # type: ignore[arg-type]
-    chosen = default_recipe(regime)
+        torch.default_generator.manual_seed(options.get("seed", 0))
+        model, data = _model_and_data(options, console)
     chosen["augment"] = data.augment if regime == "whole" else ()
-    recipe = Recipe(**chosen | given)
+    chosen |= {field.name: options[field.name] for field in fields(Recipe) if field.name in options}
+    recipe, invariant = Recipe(**chosen), model.invariant
     freeze(invariant, regime)
     with Progress(console=console, transient=True) as progress:
         trainee = trainee_for(model.to(device), data, recipe, regime, progress)
-    filled = {
-        "group": str(invariant.group),
-        "aggregate": invariant.aggregate,
-        "image_size": model.config.image_size,
-    }
+
+    options |= asdict(recipe) | {"image_size": model.config.image_size, "data_seed": data.seed}
+    options |= {"group": str(invariant.group), "aggregate": invariant.aggregate}
     title = f"{options['model']} ({invariant.group}, {invariant.aggregate}, regime {regime})"
-    return Setup(
-        model, data, recipe, options | filled | asdict(recipe), title, invariant.save, trainee
-    )
+    return Setup(model, data, recipe, options, title, invariant.save, trainee)
+
+
+def _model_and_data(options: dict[str, Any], console: Console) -> tuple[Wrapped, Splits]:
+    """The data is labelled in the model's classes, which become the data's if they differ."""
+    source, group, aggregate = options["model"], options["group"], options["aggregate"]
+    opened: Any = open_wrapped(source, group, aggregate, options["image_size"], True).invariant
+    model = put_to_use(opened.model, source, options["mirrored"])
+    config = model.config
+    # The model's own seed keeps its earlier training images out of the test.
+    seed = config.data_seed if options["data_seed"] is None else options["data_seed"]
+    shape = config.in_channels, config.image_size
+    data = read_data(options, Request(seed, *shape, trained_on=config.trained_on))
+
+    if class_numbers(model, data.classes) is None or len(data.classes) != config.num_classes:
+        if options["regime"] == "none":
+            raise ValueError("the data has other classes, so it needs the regime head or whole")
+        console.print(f"Giving {source} a new head for {len(data.classes)} classes")
+        model = with_classes(model, data.classes)
+        opened = Invariant(model, opened.group, opened.aggregate)
+    parts = data.train, data.validation, data.test
+    train, validation, test = (in_model_classes(model, data, part) for part in parts)
+    remember(model, data)
+    return Wrapped(opened), replace(data, train=train, validation=validation, test=test)

@@ -81,7 +81,7 @@ def normalise(
         m, has_key = key_block(first, PLAN)
         keys, stride = part_of(qkv, KEY, m, at, PLAN)
         angular = angular_scores(rows, group_slots, m, has_key, PLAN)
-        for t in tl.range(PLAN.K * PLAN.K, loop_unroll_factor=PLAN.UNROLL):
+        for t in range(PLAN.K * PLAN.K):
             shift, inside = neighbour(at, t, PLAN.K)
             content = tl.where(inside, dot(query, per_thread(keys, shift), stride), -float("inf"))
             score = whole_scores(content, spatial_logits(rows, window_slots, t, PLAN), angular)
@@ -130,7 +130,7 @@ def weigh(
         m, has_key = key_block(first, PLAN)
         values, stride = part_of(qkv, VALUE, m, at, PLAN)
         angular = angular_scores(rows, group_slots, m, has_key, PLAN)
-        for t in tl.range(PLAN.K * PLAN.K, loop_unroll_factor=PLAN.UNROLL):
+        for t in range(PLAN.K * PLAN.K):
             shift, _inside = neighbour(at, t, PLAN.K)
             content = tl.load(tap_entries(scratch + PLAN.scores, t, m, rows.g, PLAN.G, PLAN))
             score = whole_scores(content, spatial_logits(rows, window_slots, t, PLAN), angular)
@@ -195,7 +195,7 @@ def differentiate(
         keys, stride = part_of(qkv, KEY, m, at, PLAN)
         angular = angular_scores(rows, group_slots, m, has_key, PLAN)
         grad_angular = zeros_like(peak + m)
-        for t in tl.range(PLAN.K * PLAN.K, loop_unroll_factor=PLAN.UNROLL):
+        for t in range(PLAN.K * PLAN.K):
             shift, inside = neighbour(at, t, PLAN.K)
             scores = tap_entries(scratch + PLAN.scores, t, m, rows.g, PLAN.G, PLAN)
             spatial = spatial_logits(rows, window_slots, t, PLAN)

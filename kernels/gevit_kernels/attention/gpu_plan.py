@@ -14,7 +14,6 @@ LANES = 4 * WARP
 SECTOR = 8  # floats that memory moves as one
 # A thread's registers hold this many scores, or this many channels of its keys.
 SCORE_TILE, KEY_TILE = 32, 96
-UNROLL = 1
 # With the maps' size compiled in, addresses cost no instructions. Only a layer's first few sizes
 # get such kernels, so that images of ever new sizes do not compile without end.
 FIXED_SHAPES = 8
@@ -42,8 +41,7 @@ class Plan:
     HEIGHT: int  # these three are 0 in the kernels for any size
     WIDTH: int
     HEADS: int
-    UNROLL: int
-    GATHER_UNROLL: int
+    GATHER_UNROLL: int  # elements whose loads are in flight together
 
     scores: int  # [t, m, g]: q · k in base 2, and -inf outside the image; later their gradient
     logits: int  # [slot, g]: q · embeddings in base 2
@@ -107,7 +105,7 @@ def _plan(
         )
     sizes = elements, outputs, channels, window, slots, padded(elements), padded(outputs)
     blocks = keys, ceil_div(elements, keys), pixels, lanes
-    return Plan(*sizes, *blocks, *shape, UNROLL, 4 if channels <= 12 else 1, *starts)
+    return Plan(*sizes, *blocks, *shape, 4 if channels <= 12 else 1, *starts)
 
 
 def chunks(problem: Problem, plan: Plan, block_floats: int) -> Iterator[Chunk]:

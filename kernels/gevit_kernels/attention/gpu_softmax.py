@@ -51,7 +51,7 @@ def key_block(first: Scalar, PLAN: tl.constexpr) -> tuple[Tile, Tile]:
 def entries(
     sheet: Pointer, row: Tile, element: Tile, ELEMENTS: tl.constexpr, PLAN: tl.constexpr
 ) -> Pointer:
-    """Into a sheet [rows, ELEMENTS]. Added one by one, the constant parts cost no instruction."""
+    """Into a sheet [rows, ELEMENTS]."""
     return per_thread(sheet, (row * ELEMENTS + element) * PLAN.PIXELS)
 
 

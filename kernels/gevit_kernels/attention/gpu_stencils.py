@@ -45,9 +45,10 @@ def locate(
     PLAN: tl.constexpr,
 ) -> Place:
     """Threads run through [block, element, pixel], so those that share loads share a cache."""
+    heads = tl.num_programs(1)
     if PLAN.HEIGHT > 0:
         height, width = tl.full((), PLAN.HEIGHT, tl.int32), tl.full((), PLAN.WIDTH, tl.int32)
-    heads = tl.full((), PLAN.HEADS, tl.int32) if PLAN.HEIGHT > 0 else tl.num_programs(1)
+        heads = tl.full((), PLAN.HEADS, tl.int32)
     index = thread // (ELEMENTS * PLAN.PIXELS) * PLAN.PIXELS + thread % PLAN.PIXELS
     pixels = height * width
     offset = (start % pixels).to(tl.int32) + tl.minimum(index, (stop - start).to(tl.int32) - 1)
