@@ -8,7 +8,7 @@ FOLDER = Path(__file__).parent
 DOCS = FOLDER.parent / "docs"
 STEP = "training step"
 GRAPH = "fused, CUDA graph"
-CHARTED = 8  # the first workloads
+CHARTED = 9  # the first workloads
 
 
 def by_workload(records, mode):
@@ -150,12 +150,7 @@ def saved_results():
 def page(all_results):
     sections = [section(results) for results in all_results]
     if not any(results["device"] == "cuda" for results in all_results):
-        sections.append(
-            "## GPU\n\n**Not yet measured.** The Triton kernels pass in Triton's interpreter and "
-            "compile for sm_80 and sm_90\nwith no spills at the presets' shapes, but have not run "
-            "on a GPU. Their scratch is sized for\nspeed: by its allocations, the headline layer "
-            "needs about a fifth of eager's memory."
-        )
+        sections.append((FOLDER / "gpu.md").read_text().rstrip())
     return (FOLDER / "method.md").read_text() + "\n" + "\n\n".join(sections) + "\n"
 
 
