@@ -85,7 +85,7 @@ def process_table(records, cold):
     return [
         ["Work", "Parameters", "Step, s", "Whole process, MiB"],
         *(
-            [r["name"], f"{r['parameters']:,}", f"{r['step']:.2f}", mebibytes(r["process_bytes"])]
+            [r["name"], f"{r['parameters']:,}", f"{r['step']:.3f}", mebibytes(r["process_bytes"])]
             for r in rows
         ),
     ]
@@ -138,7 +138,7 @@ def section(results):
             f"## {results['hardware']}",
             f"With {versions}. The limit is {peak['multiply_adds'] / peak['seconds'] / 1e9:,.0f} "
             "billion multiply-adds a second.",
-            *(f"### {title}\n\n{markdown(table)}" for title, table in parts.items()),
+            *(f"### {title}\n\n{markdown(table)}" for title, table in parts.items() if table[1:]),
         ]
     )
 
@@ -149,8 +149,6 @@ def saved_results():
 
 def page(all_results):
     sections = [section(results) for results in all_results]
-    if not any(results["device"] == "cuda" for results in all_results):
-        sections.append((FOLDER / "gpu.md").read_text().rstrip())
     return (FOLDER / "method.md").read_text() + "\n" + "\n\n".join(sections) + "\n"
 
 

@@ -17,6 +17,7 @@ Scalar: TypeAlias = tl.tensor
 Tile: TypeAlias = tl.tensor
 
 COMPILING_SECONDS = 0.5  # a launch takes microseconds, and loading a cached kernel milliseconds
+RUNS_PTX = tl.constexpr(not (triton.knobs.runtime.interpret or torch.version.hip))
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -63,3 +64,12 @@ def add_product(total: Tile, left: Tile, right: Tile) -> Tile:
 def zeros_like(tile: Tile) -> Tile:
     """In float32, whatever the tile holds."""
     return tl.zeros(tile.shape, tl.float32)
+
+
+@triton.jit
+def prefetch(pointer: Pointer) -> None:
+    """Start to bring these entries into the cache, without holding a register for them."""
+    if RUNS_PTX:
+        tl.inline_asm_elementwise(
+            "prefetch.global.L1 [$1];", "=r,l", [pointer.to(tl.int64)], tl.int32, False, 1
+        )

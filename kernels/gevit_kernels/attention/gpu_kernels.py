@@ -18,6 +18,7 @@ from gevit_kernels.attention.gpu_softmax import (
     drop,
     entries,
     key_block,
+    prefetch_next_tap,
     row_entries,
     row_words,
     rows_of_output,
@@ -132,6 +133,7 @@ def weigh(
         angular = angular_scores(rows, group_slots, m, has_key, PLAN)
         for t in range(PLAN.K * PLAN.K):
             shift, _inside = neighbour(at, t, PLAN.K)
+            prefetch_next_tap(scratch + PLAN.scores, t, m, at, PLAN.G, PLAN)
             content = tl.load(tap_entries(scratch + PLAN.scores, t, m, rows.g, PLAN.G, PLAN))
             score = whole_scores(content, spatial_logits(rows, window_slots, t, PLAN), angular)
             kept = drop(tl.exp2(score - peak), dropout_keys, words, threshold, t * PLAN.G + m)
@@ -196,11 +198,14 @@ def differentiate(
         angular = angular_scores(rows, group_slots, m, has_key, PLAN)
         grad_angular = zeros_like(peak + m)
         for t in range(PLAN.K * PLAN.K):
-            shift, inside = neighbour(at, t, PLAN.K)
+            prefetch_next_tap(scratch + PLAN.scores, t, m, at, PLAN.G, PLAN)
+            prefetch_next_tap(scratch + PLAN.grad_weights, t, m, at, PLAN.V, PLAN)
             scores = tap_entries(scratch + PLAN.scores, t, m, rows.g, PLAN.G, PLAN)
-            spatial = spatial_logits(rows, window_slots, t, PLAN)
-            probability = tl.exp2(whole_scores(tl.load(scores), spatial, angular) - peak) * inverse
+            content = tl.load(scores)
             pull = tl.load(tap_entries(scratch + PLAN.grad_weights, t, m, rows.v, PLAN.V, PLAN))
+            shift, _inside = neighbour(at, t, PLAN.K)
+            spatial = spatial_logits(rows, window_slots, t, PLAN)
+            probability = tl.exp2(whole_scores(content, spatial, angular) - peak) * inverse
             pull = drop(pull, dropout_keys, words, threshold, t * PLAN.G + m)
             grad = probability * (pull - delta)
 
@@ -211,8 +216,8 @@ def differentiate(
                 grad_query, grad_content, per_thread(keys, shift), stride, True
             )
             tl.store(scores, grad_content, has_key)
-            add_to_gradient(spatial[0], grad_spatial, rows.exists & inside, PLAN)
-            add_to_gradient(spatial[1], grad_spatial, rows.exists & inside, PLAN)
+            add_to_gradient(spatial[0], grad_spatial, rows.exists, PLAN)
+            add_to_gradient(spatial[1], grad_spatial, rows.exists, PLAN)
         if PLAN.G > 1:
             logits = angular_logits(rows, group_slots, m, PLAN)
             add_to_gradient(logits, grad_angular, rows.exists & has_key, PLAN)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from gevit_kernels.attention import dropout
 from gevit_kernels.attention.gpu_stencils import Place, per_thread
-from gevit_kernels.gpu import Pointer, Scalar, Tile
+from gevit_kernels.gpu import Pointer, Scalar, Tile, prefetch
 
 MIX_FIRST = tl.constexpr(dropout.MIX_FIRST % 2**32)
 MIX_SECOND = tl.constexpr(dropout.MIX_SECOND % 2**32)
@@ -61,6 +61,16 @@ def tap_entries(
 ) -> Pointer:
     """Into a sheet [t, m, ELEMENTS]."""
     return entries(sheet + t * (PLAN.G * ELEMENTS * PLAN.PIXELS), m, element, ELEMENTS, PLAN)
+
+
+@triton.jit
+def prefetch_next_tap(
+    sheet: Pointer, t: Scalar, m: Tile, at: Place, ELEMENTS: tl.constexpr, PLAN: tl.constexpr
+) -> None:
+    """The compiler spreads a tap's loads through the loop, and each batch of them would wait for
+    memory in turn. Each thread fetches its own element, so together they fetch whole lines."""
+    tap, element = tl.minimum(t + 1, PLAN.K * PLAN.K - 1), tl.minimum(at.element, ELEMENTS - 1)
+    prefetch(tap_entries(sheet, tap, m, element, ELEMENTS, PLAN))
 
 
 @triton.jit

@@ -35,7 +35,7 @@ def backward(
     gradients = tuple(map(torch.empty_like, (maps, weight, bias)))
     common = sums, maps, *sizes, weight, bias, moments, grad
     launch(sum_gradients, grid, *common, swish)
-    launch(spread_gradients, grid, *common, *gradients, swish)
+    launch(spread_gradients, grid, *common, *gradients, swish, maxnreg=64)  # or it spills to 56
     return gradients
 
 
