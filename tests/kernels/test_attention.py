@@ -21,6 +21,7 @@ SHAPES = {
     "lifting": Case(elements=1, outputs=5, channels=1),
     "odd group and head": Case(heads=1, elements=7, outputs=7, channels=19, height=2),
     "window past the image": Case(heads=1, elements=3, outputs=2, window=7),
+    "trivial group": Case(elements=1, outputs=1),
     "window 1": Case(elements=1, outputs=1, window=1),
 }
 

@@ -158,6 +158,7 @@ def weigh(
 def add_to_gradient(logits: Pointer, gradient: Tile, mask: Tile, PLAN: tl.constexpr) -> None:
     """Only this thread adds to these entries, so the order is fixed. The atomic is for speed: it
     does not wait for the old value."""
+    mask &= tl.full(gradient.shape, 1, tl.int1)  # the interpreter misreads a mask that is broadcast
     tl.atomic_add(logits + (PLAN.grad_logits - PLAN.logits), gradient, mask, sem="relaxed")
 
 
