@@ -34,7 +34,7 @@ def train(
     patch_size: Annotated[
         int | None, unset("For gevit_patch and the ViTs.", PRESETS_OWN, min=1)
     ] = None,
-    epochs: Annotated[int | None, unset("", "enough to see 48,000 images", min=1)] = None,
+    epochs: Annotated[int | None, unset("", "enough to see 64,000 images", min=1)] = None,
     batch_size: Annotated[
         int | None, unset("Over all processes.", "32; 64 for a ViT", min=1)
     ] = None,

@@ -27,7 +27,7 @@ DEFAULTS: dict[str, Any] = {
     "image_size": None,
 }
 # By default, there are as many epochs as show the model this many images.
-IMAGES_SEEN, MOST_EPOCHS = 48_000, 50
+IMAGES_SEEN, MOST_EPOCHS = 64_000, 50
 
 
 @dataclass(frozen=True)
