@@ -35,13 +35,13 @@ def accuracy(
     model: Classifier, examples: Examples, batch_size: int, accelerator: Accelerator | None = None
 ) -> float:
     """With an accelerator, its processes share the work."""
-    if accelerator is None:
-        return int((predictions(model, examples, batch_size) == examples.labels).sum()) / len(
-            examples
-        )
-    share = examples[accelerator.process_index :: accelerator.num_processes]
+    share = examples
+    if accelerator is not None:
+        share = examples[accelerator.process_index :: accelerator.num_processes]
     correct = (predictions(model, share, batch_size) == share.labels).sum()
-    return int(accelerator.reduce(correct.to(accelerator.device), "sum")) / len(examples)
+    if accelerator is not None:
+        correct = accelerator.reduce(correct.to(accelerator.device), "sum")
+    return int(correct) / len(examples)
 
 
 def class_numbers(model: Classifier, classes: tuple[str, ...]) -> list[int] | None:
@@ -51,9 +51,8 @@ def class_numbers(model: Classifier, classes: tuple[str, ...]) -> list[int] | No
     if set(classes) <= set(names):
         return [names.index(name) % model.config.num_classes for name in classes]
     if not model.config.classes and len(classes) == model.config.num_classes:
-        return list(
-            range(len(classes))
-        )  # its classes have no names, so their order is all there is
+        # Its classes have no names, so their order is all there is.
+        return list(range(len(classes)))
     return None
 
 
