@@ -1,7 +1,8 @@
 """Rotation- and mirror-equivariant vision on fused kernels."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from gevit.lazy import lazy_names
 
 if TYPE_CHECKING:
     from gevit.equivariance import check_equivariance
@@ -19,16 +20,12 @@ __all__ = [
     "load_model",
     "save_model",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """Import on first use, so that `gevit --help` does not wait for torch."""
-    if name in __all__:
-        for part in "groups", "layers", "models", "equivariance":
-            if hasattr(module := import_module(f"gevit.{part}"), name):
-                return getattr(module, name)
-    raise AttributeError(f"module 'gevit' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_names(
+    __name__,
+    {
+        "equivariance": ["check_equivariance"],
+        "groups": ["Group"],
+        "layers": ["FusedGroupAttention", "FusedLiftingAttention", "fuse"],
+        "models": ["create_model", "load_model", "save_model"],
+    },
+)

@@ -3,16 +3,19 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO, Any
 from uuid import uuid4
 
 import safetensors.torch
+from filelock import FileLock, Timeout
 from torch import Tensor
 
 PARTIAL = ".partial"
+FORMULA = re.compile(r"'*\s*[=+@-]")
 
 
 @contextmanager
@@ -30,6 +33,21 @@ def atomic_file(path: Path, mode: str = "b", **options: Any) -> Iterator[IO[Any]
         partial.unlink(missing_ok=True)
 
 
+def remove_partial(folder: Path, name: str = "*") -> None:
+    """Delete the writes that a kill cut short. Hold the lock, or another process may lose one."""
+    for path in folder.glob(f".{name}.*{PARTIAL}"):
+        path.unlink()
+
+
+def locked(path: Path, refusal: str) -> AbstractContextManager[Any]:
+    """The system lifts the lock if the process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(path).acquire(blocking=False)
+    except Timeout as error:
+        raise FileExistsError(refusal) from error
+
+
 def write_json(path: Path, content: Any) -> None:
     with atomic_file(path, "t", encoding="utf-8") as file:
         json.dump(content, file, indent=2)
@@ -42,8 +60,12 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
 
 
 def _as_text(cell: Any) -> Any:
-    is_formula = isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@"))
-    return f"'{cell}" if is_formula else cell
+    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+
+def from_text(cell: str) -> str:
+    """A cell as it was before `write_csv`."""
+    return cell.removeprefix("'") if FORMULA.match(cell) else cell
 
 
 def write_tensors(

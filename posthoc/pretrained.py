@@ -92,6 +92,15 @@ def with_classes(model: Classifier, classes: tuple[str, ...]) -> Classifier:
     return fresh.train(model.training)
 
 
+def processor_settings(name: str) -> tuple[int, Any, Any]:
+    """The side, mean and deviation of the images that a model of transformers takes."""
+    transformers = require("transformers", "pretrained")
+    processor = transformers.AutoImageProcessor.from_pretrained(name).to_dict()
+    size = dict(processor["crop_size" if processor.get("do_center_crop") else "size"])
+    side = size.get("height") or size["shortest_edge"]
+    return side, processor["image_mean"], processor["image_std"]
+
+
 def _with_wordnet_ids(classes: list[str]) -> tuple[str, ...]:
     """Folders of ImageNet's photos go by these."""
     if len(classes) != 1000 or not classes[0].startswith("tench") or not find_spec("timm"):
@@ -123,13 +132,11 @@ def _hf(name: str) -> tuple[nn.Module, str, int, dict[str, Any]]:
     transformers = require("transformers", "pretrained")
     kind = transformers.AutoModelForImageClassification
     network, loading = kind.from_pretrained(name, dtype="float32", output_loading_info=True)
-    processor = transformers.AutoImageProcessor.from_pretrained(name).to_dict()
-    size = dict(processor["crop_size" if processor.get("do_center_crop") else "size"])
+    side, mean, std = processor_settings(name)
     classes = [network.config.id2label[index] for index in range(network.config.num_labels)]
     if any(key.startswith("classifier") for key in loading["missing_keys"]):
         classes = [UNTRAINED] * len(classes)
-    described = {"mean": processor["image_mean"], "std": processor["image_std"], "classes": classes}
-    side = size.get("height") or size["shortest_edge"]
+    described = {"mean": mean, "std": std, "classes": classes}
     return network, network.config.to_json_string(use_diff=False), side, described
 
 

@@ -1,15 +1,19 @@
 """The files of a run."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from gevit.files import PARTIAL, check_version, read_tensors, write_json, write_tensors
+from gevit.files import (
+    check_version,
+    locked,
+    read_tensors,
+    remove_partial,
+    write_json,
+    write_tensors,
+)
 from gevit.models.factory import MODEL_FILE
 from gevit.training.loop import State
 
@@ -35,16 +39,8 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         return any(path.exists() for path in self.files)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system lifts the lock if the process dies."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self / ".lock").acquire(blocking=False)
-        except Timeout as error:
-            raise FileExistsError(f"another process is training in {self.path}") from error
-        with lock:
-            yield
+    def locked(self) -> AbstractContextManager[Any]:
+        return locked(self / ".lock", f"another process is training in {self.path}")
 
     def start(self, settings: dict[str, Any]) -> None:
         """Replaces any run that is there."""
@@ -83,8 +79,7 @@ class RunFolder:
 
     def load_state(self, marks: list[str]) -> State:
         """`marks` describe the data, which must be what the run began on."""
-        for path in self.path.glob(f".*{PARTIAL}"):  # writes that a kill cut short
-            path.unlink()
+        remove_partial(self.path)
         if not (path := self / "state.safetensors").exists():
             return State()
         tensors, fields = read_tensors(path, KIND, FORMAT_VERSION, "a training state")

@@ -44,16 +44,6 @@ def _explain_pauses() -> None:
     )
 
 
-def ceil_div(count: int, size: int) -> int:
-    """Triton's own costs microseconds on the host, as does its `next_power_of_2`."""
-    return -(-count // size)
-
-
-def padded(count: int) -> int:
-    """The side of the smallest tile that holds `count`."""
-    return 1 << max(count - 1, 0).bit_length()
-
-
 @triton.jit
 def add_product(total: Tile, left: Tile, right: Tile) -> Tile:
     """total + left @ right on the tensor cores. Three TF32 products keep float32's precision."""

@@ -12,7 +12,8 @@ from gevit_kernels.attention.gpu_gather import SIDE, STEP, gather_embeddings, ga
 from gevit_kernels.attention.gpu_kernels import differentiate, normalise, weigh
 from gevit_kernels.attention.gpu_plan import WARP, Chunk, chunks, make_plans
 from gevit_kernels.attention.problem import Problem
-from gevit_kernels.gpu import ceil_div, launch
+from gevit_kernels.gpu import launch
+from gevit_kernels.sizes import ceil_div
 
 EMBEDDING_STEPS = 8
 

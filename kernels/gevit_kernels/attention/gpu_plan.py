@@ -6,7 +6,7 @@ from functools import cache
 from math import gcd
 
 from gevit_kernels.attention.problem import Problem
-from gevit_kernels.gpu import ceil_div, padded
+from gevit_kernels.sizes import ceil_div, padded
 
 SCRATCH_FLOATS = 96 * 2**20  # 384 MiB. Less means more launches, and emptier ones.
 WARP = 32

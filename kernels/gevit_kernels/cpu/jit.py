@@ -14,5 +14,8 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 inline: Decorator = numba.njit(forceinline=True, **_INTERNAL)
 """A device function, which LLVM inlines."""
 
+reduction: Decorator = numba.njit(fastmath={"reassoc"}, **_INTERNAL)
+"""A scalar loop whose sums LLVM may reorder, and so vectorise."""
+
 program: Decorator = numba.njit(inline="always", **_INTERNAL)
 """The body of a kernel, for `launch`. Numba inlines it, which saves LLVM a pass over it all."""

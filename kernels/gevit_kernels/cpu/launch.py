@@ -27,7 +27,7 @@ Constant = Annotated[int, "compiled in"]
 """Marks a field of a plan as Triton's constexpr does: each value gets a kernel of its own."""
 
 _SCALARS = {int: types.int64, float: types.float64}
-_POINTEES = {torch.float32: types.float32, torch.int32: types.int32, torch.int64: types.int64}
+_POINTEES = {getattr(torch, n): getattr(types, n) for n in ("float32", "int16", "int32", "int64")}
 
 
 def launch(program: Callable[..., None], plan: Any, tensors: Any, units: int, scratch: int) -> None:

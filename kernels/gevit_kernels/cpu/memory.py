@@ -176,6 +176,18 @@ def store_where(_: Any, condition: Any, start: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, start: Any) -> Any:
+    """Start to bring a line into the cache. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.bitcast(values[0], cgutils.voidptr_t)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+        return context.get_dummy_value()
+
+    return types.none(start), emit
+
+
+@intrinsic
 def stay_rolled(_: Any) -> Any:
     """Put in a loop's body, this stops LLVM from partly unrolling or vectorising the loop, which
     takes seconds to compile and gains nothing where the body is vector code already."""

@@ -150,6 +150,26 @@ def any_lane(_: Any, condition: Any) -> Any:
 
 
 @intrinsic
+def lane_bits(_: Any, condition: Any) -> Any:
+    """An integer with a bit for each lane that holds."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.zext(builder.bitcast(values[0], ir.IntType(LANES)), ir.IntType(64))
+
+    return types.int64(booleans), emit
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The place of the lowest bit that is set."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], cgutils.true_bit)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
 def sum_lanes(_: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         zero = ir.FloatType()(0)
@@ -173,6 +193,16 @@ def reinterpret(_: Any, vector: Any) -> Any:
 def maximum(left: Vector, right: Vector) -> Vector:
     """A NaN on the right comes through, as in x86's own instruction."""
     return where(left > right, left, right)
+
+
+@inline
+def minimum(left: Vector, right: Vector) -> Vector:
+    return where(left < right, left, right)
+
+
+@inline
+def absolute(x: Vector) -> Vector:
+    return reinterpret(reinterpret(x) & 0x7FFFFFFF)
 
 
 @inline

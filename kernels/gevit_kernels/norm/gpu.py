@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gevit_kernels.gpu import Pointer, Scalar, Tile, ceil_div, kernel, launch
+from gevit_kernels.gpu import Pointer, Scalar, Tile, kernel, launch
+from gevit_kernels.sizes import ceil_div
 
 BLOCK = tl.constexpr(1024)
 SPANS = tl.constexpr(256)  # an image has about this many at most, since each reads all their sums

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from gevit_kernels.gpu import Pointer, Scalar, add_product, ceil_div, launch, padded
+from gevit_kernels.gpu import Pointer, Scalar, add_product, launch
+from gevit_kernels.sizes import ceil_div, padded
 
 POSITIONS = tl.constexpr(128)  # in a tile
 RUN = tl.constexpr(256)  # positions in a share of the weight's gradient

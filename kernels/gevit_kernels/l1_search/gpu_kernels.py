@@ -1,0 +1,174 @@
+"""The Triton kernels of the search.
+
+Triton cannot scatter into shared memory, so there is no inverted index here. The queries are held
+dense and transposed, [column, query], and each stored row gathers its columns from them: every
+load is a run of queries, and nothing is atomic. Dense rows are the case without `offsets`.
+"""
+
+import triton
+import triton.language as tl
+
+from gevit_kernels.gpu import Pointer, Scalar, Tile, add_product, kernel
+
+GROUP = tl.constexpr(32)  # rows that share a bound
+QUERIES = tl.constexpr(128)  # in a tile
+DEPTH = tl.constexpr(32)
+PAIRS = tl.constexpr(64)  # the side of a tile of pairwise distances
+
+
+@triton.jit
+def extents(offsets: Pointer, row: Tile, inside: Tile, width: Scalar) -> tuple[Tile, Tile]:
+    """Where each row's entries start, and how many it has."""
+    if offsets is None:
+        start, length = row * width, tl.where(inside, width, 0)
+    else:
+        start = tl.load(offsets + row, inside, other=0)
+        length = (tl.load(offsets + row + 1, inside, other=0) - start).to(tl.int32)
+    return start, length
+
+
+@triton.jit
+def bound_groups(
+    bounds: Pointer,  # [queries, groups]
+    queries: Pointer,  # [width, query tiles * QUERIES]
+    query_bases: Pointer,
+    query_scales: Pointer,
+    offsets: Pointer,
+    columns: Pointer,
+    values: Pointer,
+    bases: Pointer,
+    scales: Pointer,
+    count: Scalar,
+    rows: Scalar,
+    width: Scalar,
+    gain: Scalar,
+    COSINE: tl.constexpr,
+) -> None:
+    """For each query, the least that any row of a group can score. See `bounds`."""
+    group, stride = tl.program_id(0), tl.num_programs(1) * QUERIES
+    row = group.to(tl.int64) * GROUP + tl.arange(0, GROUP)
+    query = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
+    start, length = extents(offsets, row, row < rows, width)
+    total = tl.zeros((GROUP, QUERIES), tl.float32)
+    if offsets is None and COSINE:
+        for first in range(0, width, DEPTH):
+            j = first + tl.arange(0, DEPTH)
+            theirs = tl.load(values + start[:, None] + j, j < length[:, None], other=0.0)
+            ours = tl.load(queries + j[:, None] * stride + query, j[:, None] < width, other=0.0)
+            total = add_product(total, theirs, ours)
+    elif offsets is None:
+        for j in range(width):
+            theirs = tl.load(values + start + j, row < rows, other=0.0)
+            total += tl.minimum(theirs[:, None], tl.load(queries + j * stride + query)[None, :])
+    else:
+        for j in range(tl.max(length)):
+            column = tl.load(columns + start + j, j < length, other=0).to(tl.int32)
+            theirs = tl.load(values + start + j, j < length, other=0.0)[:, None]
+            ours = tl.load(queries + column[:, None] * stride + query)
+            if COSINE:
+                total += ours * theirs
+            else:  # the smaller magnitude, where the signs agree
+                total += tl.abs(tl.clamp(ours, tl.minimum(theirs, 0.0), tl.maximum(theirs, 0.0)))
+    scale = tl.load(scales + row, row < rows, other=0.0)[:, None]
+    total *= scale * (gain * tl.load(query_scales + query, query < count, other=0.0))
+    least = tl.min(tl.load(bases + row, row < rows, other=float("inf"))[:, None] - total, 0)
+    least += tl.load(query_bases + query, query < count, other=0.0)
+    tl.store(bounds + query.to(tl.int64) * tl.num_programs(0) + group, least, query < count)
+
+
+@kernel
+def score_groups(
+    distances: Pointer,  # [chosen, GROUP]
+    owners: Pointer,  # [chosen]: a query
+    groups: Pointer,  # [chosen]
+    queries: Pointer,  # [queries, width]
+    query_sizes: Pointer,  # float64: the L1 norm, or for cosine the sum of squares
+    query_lengths: Pointer,  # how many entries are not 0
+    offsets: Pointer,
+    columns: Pointer,
+    values: Pointer,
+    rows: Scalar,
+    width: Scalar,
+    COSINE: tl.constexpr,
+) -> None:
+    """The distances from a query to a group's rows, in float64."""
+    chosen = tl.program_id(0).to(tl.int64)
+    query = tl.load(owners + chosen)
+    row = tl.load(groups + chosen) * GROUP + tl.arange(0, GROUP)
+    start, length = extents(offsets, row, row < rows, width)
+    paired = tl.zeros((GROUP, DEPTH), tl.float64)
+    our_size, their_size, shared = paired, paired, tl.zeros((GROUP, DEPTH), tl.int32)
+    for first in range(0, tl.max(length), DEPTH):
+        j = first + tl.arange(0, DEPTH)[None, :]
+        entry, inside = start[:, None] + j, j < length[:, None]
+        column = (
+            entry - start[:, None] if offsets is None else tl.load(columns + entry, inside, other=0)
+        )
+        ours = tl.load(queries + query * width + column, inside, other=0.0).to(tl.float64)
+        theirs = tl.load(values + entry, inside, other=0.0).to(tl.float64)
+        paired += ours * theirs if COSINE else tl.abs(ours - theirs)
+        our_size += ours * ours if COSINE else tl.abs(ours)
+        their_size += theirs * theirs
+        shared += (ours != 0).to(tl.int32)
+    # The query's entries that the row lacks. Counting them keeps a duplicate at exactly 0.
+    seen, is_whole = tl.sum(our_size, 1), tl.sum(shared, 1) == tl.load(query_lengths + query)
+    rest = tl.where(is_whole, 0.0, tl.maximum(tl.load(query_sizes + query) - seen, 0.0))
+    if COSINE:
+        lengths = tl.sqrt((seen + rest) * tl.sum(their_size, 1))
+        distance = tl.maximum(1 - tl.sum(paired, 1) / tl.where(lengths > 0, lengths, 1.0), 0.0)
+    else:
+        distance = tl.sum(paired, 1) + rest
+    tl.store(distances + chosen * GROUP + tl.arange(0, GROUP), distance.to(tl.float32))
+
+
+@triton.jit
+def tile_places(across: Scalar) -> tuple[Tile, Tile]:
+    tiles = tl.cdiv(across, PAIRS)
+    i = (tl.program_id(0) // tiles).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
+    j = (tl.program_id(0) % tiles).to(tl.int64) * PAIRS + tl.arange(0, PAIRS)
+    return i[:, None], j[None, :]
+
+
+@kernel
+def all_distances(
+    out: Pointer, left: Pointer, right: Pointer, lefts: Scalar, rights: Scalar, width: Scalar
+) -> None:
+    """Both inputs are transposed, [width, rows]."""
+    i, j = tile_places(rights)
+    total = tl.zeros((PAIRS, PAIRS), tl.float32)
+    for _ in range(width):
+        ours, theirs = (
+            tl.load(left + i, i < lefts, other=0.0),
+            tl.load(right + j, j < rights, other=0.0),
+        )
+        total += tl.abs(ours - theirs)
+        left += lefts
+        right += rights
+    tl.store(out + i * rights + j, total, (i < lefts) & (j < rights))
+
+
+@kernel
+def distance_gradient(
+    out: Pointer,
+    left: Pointer,
+    right: Pointer,
+    weights: Pointer,  # [rights, lefts]
+    lefts: Scalar,
+    rights: Scalar,
+    width: Scalar,
+) -> None:
+    i, j = tile_places(width)
+    inside = (i < lefts) & (j < width)
+    ours, total = (
+        tl.load(left + i * width + j, inside, other=0.0),
+        tl.zeros((PAIRS, PAIRS), tl.float32),
+    )
+    for _ in range(rights):
+        weight, theirs = (
+            tl.load(weights + i, i < lefts, other=0.0),
+            tl.load(right + j, j < width, other=0.0),
+        )
+        total += tl.where(ours > theirs, weight, tl.where(ours < theirs, -weight, 0.0))
+        weights += lefts
+        right += width
+    tl.store(out + i * width + j, total, inside)

@@ -1,0 +1,169 @@
+"""A sparse autoencoder in Triton. `reference` defines each function.
+
+The activations of one chunk of rows pass from the product to the selection through the L2 cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from gevit_kernels.gpu import Pointer, Scalar, Tile, add_product, launch
+from gevit_kernels.sizes import ceil_div, padded
+from gevit_kernels.sparse import SparseRows, column_dtype, offsets_of
+
+ROWS, LATENTS, DEPTH = tl.constexpr(128), tl.constexpr(64), tl.constexpr(32)  # the product's tile
+ENTRIES, STRIP = tl.constexpr(32), tl.constexpr(128)  # a sparse product's
+
+
+def select(inputs: Tensor, weight: Tensor, bias: Tensor, floors: Tensor, k: int) -> SparseRows:
+    (count, width), latents = inputs.shape, len(weight)
+    activations = inputs.new_empty(count, latents)
+    grid = ceil_div(count, ROWS.value), ceil_div(latents, LATENTS.value)
+    tensors = activations, inputs, weight, bias, floors
+    launch(activate, grid, *tensors, count, latents, width, num_warps=8, num_stages=2)
+    columns, values = (
+        inputs.new_empty(count, k, dtype=column_dtype(latents)),
+        inputs.new_empty(count, k),
+    )
+    lengths = inputs.new_empty(count, dtype=torch.int64)
+    tile = min(padded(latents), 2048)
+    launch(keep_largest, (count,), columns, values, lengths, activations, latents, k, tile)
+    filled = torch.arange(k, device=lengths.device) < lengths[:, None]
+    return SparseRows(offsets_of(lengths), columns[filled], values[filled], latents)
+
+
+def combine(codes: SparseRows, vectors: Tensor) -> Tensor:
+    width = vectors.shape[1]
+    out, grid = vectors.new_empty(len(codes), width), (len(codes), ceil_div(width, STRIP.value))
+    parts = (part.contiguous() for part in (codes.offsets, codes.columns, codes.values))
+    launch(combine_rows, grid, out, *parts, vectors, width)
+    return out
+
+
+def sample(codes: SparseRows, left: Tensor, vectors: Tensor) -> Tensor:
+    out, places = (
+        left.new_empty(codes.values.shape),
+        (codes.offsets.contiguous(), codes.columns.contiguous()),
+    )
+    launch(sample_rows, (len(codes),), out, *places, left, vectors, vectors.shape[1])
+    return out
+
+
+@triton.jit
+def activate(
+    out: Pointer,
+    inputs: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    floors: Pointer,
+    rows: Scalar,
+    latents: Scalar,
+    width: Scalar,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    latent = tl.program_id(1).to(tl.int64) * LATENTS + tl.arange(0, LATENTS)[None, :]
+    total = tl.zeros((ROWS, LATENTS), tl.float32)
+    for first in range(0, width, DEPTH):
+        j = first + tl.arange(0, DEPTH)
+        left = tl.load(
+            inputs + row * width + j[None, :], (row < rows) & (j[None, :] < width), other=0.0
+        )
+        inside = (latent < latents) & (j[:, None] < width)
+        total = add_product(
+            total, left, tl.load(weight + latent * width + j[:, None], inside, other=0.0)
+        )
+    total += tl.load(bias + latent, latent < latents, other=0.0)
+    total = tl.where(total > tl.load(floors + latent, latent < latents, other=0.0), total, 0.0)
+    tl.store(out + row * latents + latent, total, (row < rows) & (latent < latents))
+
+
+@triton.jit
+def load_bits(activations: Pointer, latent: Tile, latents: Scalar) -> Tile:
+    """No activation is negative, so their bits rise with them."""
+    return tl.load(activations + latent, latent < latents, other=0.0).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def count_from(activations: Pointer, latents: Scalar, cut: Scalar, TILE: tl.constexpr) -> Scalar:
+    count = tl.zeros((TILE,), tl.int32)
+    for first in range(0, latents, TILE):
+        count += (load_bits(activations, first + tl.arange(0, TILE), latents) >= cut).to(tl.int32)
+    return tl.sum(count)
+
+
+@triton.jit
+def keep_largest(
+    columns: Pointer,
+    values: Pointer,
+    lengths: Pointer,
+    activations: Pointer,
+    latents: Scalar,
+    k: Scalar,
+    TILE: tl.constexpr,
+) -> None:
+    """Bisects for a cut that leaves k of one row, and writes them in the order of their latents."""
+    row = tl.program_id(0).to(tl.int64)
+    activations += row * latents
+    cut = tl.full((), 1, tl.int32)
+    above = tl.where(count_from(activations, latents, cut, TILE) > k, 0x7F800001, cut)
+    while above - cut > 1:
+        middle = cut + (above - cut) // 2
+        found = count_from(activations, latents, middle, TILE)
+        cut = tl.where(found >= k, middle, cut)
+        above = tl.where(found > k, above, middle)
+    ties, length = k - count_from(activations, latents, cut + 1, TILE), tl.full((), 0, tl.int32)
+    for first in range(0, latents, TILE):
+        latent = first + tl.arange(0, TILE)
+        bits = load_bits(activations, latent, latents)
+        is_tied = (bits == cut).to(tl.int32)
+        is_kept = (bits > cut) | ((bits == cut) & (tl.cumsum(is_tied) <= ties))
+        place = row * k + length + tl.cumsum(is_kept.to(tl.int32)) - 1
+        tl.store(columns + place, latent.to(columns.dtype.element_ty), is_kept)
+        tl.store(values + place, bits.to(tl.float32, bitcast=True), is_kept)
+        ties -= tl.sum(is_tied)
+        length += tl.sum(is_kept.to(tl.int32))
+    tl.store(lengths + row, length)
+
+
+@triton.jit
+def gather(
+    vectors: Pointer, columns: Pointer, entry: Tile, last: Scalar, j: Tile, width: Scalar
+) -> Tile:
+    """[entry, j]: a strip of the vectors that some entries name."""
+    column = tl.load(columns + entry, entry < last, other=0).to(tl.int64)[:, None]
+    inside = (entry < last)[:, None] & (j < width)[None, :]
+    return tl.load(vectors + column * width + j[None, :], inside, other=0.0)
+
+
+@triton.jit
+def combine_rows(
+    out: Pointer,
+    offsets: Pointer,
+    columns: Pointer,
+    values: Pointer,
+    vectors: Pointer,
+    width: Scalar,
+) -> None:
+    row, j = tl.program_id(0).to(tl.int64), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
+    last, total = tl.load(offsets + row + 1), tl.zeros((ENTRIES, STRIP), tl.float32)
+    for first in range(tl.load(offsets + row), last, ENTRIES):
+        entry = first + tl.arange(0, ENTRIES)
+        value = tl.load(values + entry, entry < last, other=0.0)
+        total += value[:, None] * gather(vectors, columns, entry, last, j, width)
+    tl.store(out + row * width + j, tl.sum(total, 0), j < width)
+
+
+@triton.jit
+def sample_rows(
+    out: Pointer, offsets: Pointer, columns: Pointer, left: Pointer, vectors: Pointer, width: Scalar
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    last = tl.load(offsets + row + 1)
+    for first in range(tl.load(offsets + row), last, ENTRIES):
+        entry, total = first + tl.arange(0, ENTRIES), tl.zeros((ENTRIES, STRIP), tl.float32)
+        for start in range(0, width, STRIP):
+            j = start + tl.arange(0, STRIP)
+            ours = tl.load(left + row * width + j, j < width, other=0.0)
+            total += ours[None, :] * gather(vectors, columns, entry, last, j, width)
+        tl.store(out + entry, tl.sum(total, 1), entry < last)
