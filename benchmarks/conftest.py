@@ -1,16 +1,12 @@
 import json
-import platform
-from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-import torch
-from pytest_benchmark.plugin import get_cpu_info
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.report import ratio_table
-from benchmarks.workloads import DEVICE
+from benchmarks.hardware import environment
+from benchmarks.report import ratio_table, search_table
 
 RECORDS = []
 
@@ -35,17 +31,6 @@ def record(benchmark):
         RECORDS.append(benchmark.extra_info | {"seconds": stats.median, "rounds": stats.rounds})
 
 
-def environment():
-    if DEVICE.type == "cuda":
-        hardware, compiler = torch.cuda.get_device_name(), "triton"
-    else:
-        processor, vectors = get_cpu_info()["brand_raw"], torch.backends.cpu.get_cpu_capability()
-        hardware = f"{torch.get_num_threads()} cores of {processor} ({vectors})"
-        compiler = "numba"
-    versions = {"python": platform.python_version()} | {p: version(p) for p in ("torch", compiler)}
-    return {"device": DEVICE.type, "hardware": hardware, "versions": versions}
-
-
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # so that the ratios come last
 def pytest_terminal_summary(terminalreporter, config):
     yield
@@ -56,10 +41,11 @@ def pytest_terminal_summary(terminalreporter, config):
         path.write_text(json.dumps(results, indent=1) + "\n")
     console = Console(width=160)
     with console.capture() as captured:
-        for mode in "forward", "training step":
-            header, *rows = ratio_table(RECORDS, mode)
-            table = Table(*header, title=f"{mode} on {results['hardware']}")
+        tables = {mode: ratio_table(RECORDS, mode) for mode in ("forward", "training step")}
+        for title, (header, *rows) in (tables | {"search": search_table(RECORDS)}).items():
+            table = Table(*header, title=f"{title} on {results['hardware']}")
             for row in rows:
                 table.add_row(*row)
-            console.print(table)
+            if rows:
+                console.print(table)
     terminalreporter.write(captured.get())

@@ -115,6 +115,33 @@ def posthoc_table(records):
     return table
 
 
+def search_table(records):
+    works = defaultdict(dict)
+    for record in records:
+        if "search" in record:
+            works[record["name"]][record["search"]] = record
+    table = [["Work", "Ours, ms", "Peers, ms", "Gain", "Ours, MiB", "Torch, MiB"]]
+    for name, runs in works.items():
+        each = {who: {"seconds": run["seconds"] / run["count"]} for who, run in runs.items()}
+        if "ours" in runs:
+            peers = [who for who in runs if who != "ours"]
+            table.append(
+                [
+                    name + ", each query" * (runs["ours"]["count"] > 1),
+                    milliseconds(each["ours"]),
+                    "; ".join(f"{who} {milliseconds(each[who])}" for who in peers),
+                    "; ".join(times(ratio(each, who, "ours")) for who in peers),
+                    mebibytes(runs["ours"]["peak_bytes"]),
+                    mebibytes(runs["torch"]["peak_bytes"]) if "torch" in runs else "",
+                ]
+            )
+    return table
+
+
+def times(gain):
+    return f"{gain:,.{0 if gain >= 100 else 1}f}x"
+
+
 def markdown(table):
     header, *rows = table
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])

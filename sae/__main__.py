@@ -1,0 +1,3 @@
+from sae.cli import app
+
+app(prog_name="sae")

@@ -1,0 +1,107 @@
+"""The CSV files of the 2021 Image Similarity Challenge."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from gevit.data.images import is_image
+from gevit.files import write_csv
+from sae.spreadsheets import Row, read_rows
+
+Pair = tuple[str, str]
+ENDING = "(ids?|names?|images?|files?)*"
+PAIR_COLUMNS = {"query_id": f"query{ENDING}", "reference_id": f"ref(erence)?{ENDING}"}
+NO_MATCH = "", "na", "n/a", "#n/a", "nan", "null", "none", "-"
+MARKS = {"1": True, "true": True, "0": False, "false": False}
+
+
+class Predictions(NamedTuple):
+    scores: dict[Pair, float]
+    marked_correct: set[Pair] | None = None  # SpIRE's files have a column `correct`
+
+    def save(self, path: Path) -> None:
+        rows = ((*pair, score) for pair, score in self.scores.items())
+        write_csv(path, [(*PAIR_COLUMNS, "score"), *rows])
+
+
+class Names:
+    """Finds an image's name from an id, which may have another letter case or lack the suffix."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.exact = set(names)
+        self.loose: dict[str, list[str]] = {}
+        for name in sorted(self.exact):
+            for key in {name.lower(), _stem(name).lower()}:
+                self.loose.setdefault(key, []).append(name)
+
+    def find(self, id_: str) -> str | None:
+        if id_ in self.exact:
+            return id_
+        key = id_.replace("\\", "/").lower()
+        found = self.loose.get(key) or [
+            n for n in self.loose.get(_stem(key), []) if not is_image(n)
+        ]
+        if len(found) > 1:
+            raise ValueError(f"the id {id_!r} could be {found[0]!r} or {found[1]!r}")
+        return found[0] if found else None
+
+
+def read_truth(path: Path, queries: Names, references: Names, are_all: bool) -> set[Pair]:
+    """The true pairs. If the names `are_all` there are, any other id in a pair is an error."""
+    pairs, knows_a_query = set(), False
+    for row in read_rows(path, PAIR_COLUMNS):
+        query, reference = row.cells["query_id"], row.cells["reference_id"]
+        found = queries.find(query), references.find(reference)
+        knows_a_query |= found[0] is not None
+        if found[1] is None and reference.lower() in NO_MATCH:
+            continue
+        if not query:
+            raise ValueError(f"{row.place}: the query is missing")
+        if are_all and None in found:
+            kind, id_ = ("query", query) if found[0] is None else ("reference", reference)
+            raise ValueError(f"{row.place}: there is no {kind} {id_!r}")
+        if row.may_be_header and found == (None, None):
+            raise ValueError(
+                f"{row.place}: {query!r} is no predicted query. If this is a header, "
+                f"name its columns {' and '.join(PAIR_COLUMNS)}; if not, add such a header"
+            )
+        pairs.add((found[0] or query, found[1] or reference))
+    if not pairs or not knows_a_query:
+        raise ValueError(f"{path} names {'none of the queries' if pairs else 'no true pair'}")
+    return pairs
+
+
+def read_predictions(path: Path) -> Predictions:
+    scores: dict[Pair, float] = {}
+    marked: set[Pair] | None = None
+    columns = PAIR_COLUMNS | {"score": "score|similarity", "correct": "correct"}
+    for row in read_rows(path, columns, optional=1):
+        score, pair = _score(row), (row.cells["query_id"], row.cells["reference_id"])
+        if not all(pair) or pair in scores:
+            fault = f"the pair {', '.join(pair)} is repeated" if all(pair) else "an id is missing"
+            raise ValueError(f"{row.place}: {fault}")
+        scores[pair] = score
+        if (mark := row.cells.get("correct")) is not None:
+            if mark.lower() not in MARKS:
+                raise ValueError(f"{row.place}: `correct` must be 0 or 1, not {mark!r}")
+            marked = set() if marked is None else marked
+            marked.update([pair] * MARKS[mark.lower()])
+    if not scores:
+        raise ValueError(f"{path} holds no predictions")
+    return Predictions(scores, marked)
+
+
+def _score(row: Row) -> float:
+    text = row.cells["score"]
+    try:
+        score = float(text.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        score = math.nan
+    if not math.isfinite(score):
+        raise ValueError(f"{row.place}: the score {text!r} is not a finite number")
+    return score
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if is_image(name) else name

@@ -1,0 +1,150 @@
+"""`sae search`, `name` and `app`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from gevit.cli.common import console, print_table, printable
+from sae.cli.options import DEFAULT_FOLDER, Count, IndexFolder, Metric, Sheet, progress_bars
+
+if TYPE_CHECKING:
+    from sae.collection import Collection
+
+DUPLICATE_RADIUS = 0.6
+LISTED_CONCEPTS, EXAMPLES = 12, 6
+
+
+def search(
+    image: Annotated[str | None, Argument(help="A file, or the name of an indexed image.")] = None,
+    text: Annotated[str | None, Option(help="Search by words, with CLIP or SigLIP.")] = None,
+    duplicates: Annotated[
+        bool, Option("--duplicates", help="List the pairs of near copies.")
+    ] = False,
+    radius: Annotated[
+        float, Option(min=0, help="For --duplicates; distances run to 2.")
+    ] = DUPLICATE_RADIUS,
+    index: IndexFolder = DEFAULT_FOLDER,
+    k: Count = 10,
+    metric: Metric = "l1",
+    farthest: Annotated[bool, Option("--farthest", help="The least similar.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with every concept.")] = False,
+    sheet: Sheet = None,
+) -> None:
+    """Find similar images, with the concepts that they share and those that set them apart."""
+    if (image is not None) + (text is not None) + duplicates != 1:
+        raise ValueError("give one of an image, --text or --duplicates")
+    from sae.collection import Collection, reasons
+
+    collection = Collection(index)
+    if duplicates:
+        _list_duplicates(collection, radius, as_json, sheet)
+        return
+    if image is None:
+        hits, tiles = collection.search_text(text or "", k, farthest), []
+    else:
+        is_file = Path(image).is_file()
+        embedding = collection.embed_image(image) if is_file else collection.embedding_of(image)
+        hits = collection.search(embedding, k, metric, farthest)
+        tiles = [(Path(image) if is_file else collection.path_of(image), "The query")]
+    if as_json:
+        print(json.dumps([asdict(hit) for hit in hits], indent=1))
+    else:
+        rows = ((hit.name, f"{hit.l1:.3f}", f"{hit.cosine:.3f}", *reasons(hit)) for hit in hits)
+        print_table(["Image", "L1", "Cosine", "Shared", "Apart"], rows)
+    for hit in hits if sheet else []:
+        caption = "{}\nL1 {:.2f}, cosine {:.2f}\n{}\n{}".format(
+            Path(hit.name).name, hit.l1, hit.cosine, *reasons(hit)
+        )
+        tiles.append((collection.path_of(hit.name), caption))
+    _draw(sheet, image or text or "", tiles)
+
+
+def name(
+    index: IndexFolder = DEFAULT_FOLDER,
+    vocabulary: Annotated[Path | None, Option(help="Your own words, one on each line.")] = None,
+    csv: Annotated[Path | None, Option(help="Take the names from `index,name` rows.")] = None,
+    sheet: Sheet = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace earlier names.")] = False,
+) -> None:
+    """Name each latent by its nearest word, and show the top images of the commonest."""
+    from sae import concepts
+    from sae.collection import Collection
+
+    collection = Collection(index)
+    is_kept = collection.names_file.exists() and not overwrite
+    if vocabulary and csv:
+        raise ValueError("give --vocabulary or --csv, not both")
+    if is_kept and (vocabulary or csv):
+        raise FileExistsError(f"{collection.names_file} exists; pass --overwrite to replace it")
+    if csv:
+        concepts.write_names(
+            collection.names_file, concepts.read_names(csv, collection.index.width)
+        )
+    elif not is_kept and (vocabulary or collection.reads_text):
+        encoder = collection.encoder
+        words = (
+            concepts.read_vocabulary(vocabulary)
+            if vocabulary
+            else concepts.default_vocabulary(encoder)
+        )
+        with progress_bars() as progress:
+            vectors = concepts.embed_words(words, encoder, index, progress)
+        names = concepts.nearest_words(collection.autoencoder.decoder_weight, words, vectors)
+        concepts.write_names(collection.names_file, names)
+
+    rows: list[tuple[str, ...]] = []
+    tiles: list[tuple[Path | None, str]] = []
+    for latent, count in collection.commonest_concepts(LISTED_CONCEPTS).items():
+        label, examples = (
+            collection.concept_name(latent),
+            list(collection.examples(latent, EXAMPLES)),
+        )
+        rows.append((str(latent), label, f"{count:,}", ", ".join(examples[:2])))
+        tiles += [(collection.path_of(example), label) for example in examples]
+        tiles += [(None, "")] * (EXAMPLES - len(examples))
+    print_table(["Latent", "Name", "Images", "Strongest in"], rows)
+    if collection.names_file.exists():
+        console().print(f"All the names are in {printable(str(collection.names_file))}")
+    else:
+        console().print("No encoder here reads text; --sheet shows what each latent means.")
+    _draw(sheet, "The commonest concepts, a row each", tiles)
+
+
+def app(
+    index: IndexFolder = DEFAULT_FOLDER, port: Annotated[int, Option(min=1, max=65535)] = 8501
+) -> None:
+    """Browse an index in a web page that only this machine can reach."""
+    from sae.app import serve
+
+    serve(index, port)
+
+
+def _list_duplicates(
+    collection: "Collection", radius: float, as_json: bool, sheet: Path | None
+) -> None:
+    pairs = list(zip(*(part.tolist() for part in collection.index.pairs(radius)), strict=True))
+    if as_json:
+        print(
+            json.dumps(
+                [dict(zip(("l1", "first", "second"), p, strict=True)) for p in pairs], indent=1
+            )
+        )
+    else:
+        print_table(["L1", "First", "Second"], ((f"{l1:.3f}", *names) for l1, *names in pairs))
+    if sheet:
+        tiles = [
+            (collection.path_of(n), f"{n}\nL1 {l1:.2f}") for l1, *names in pairs for n in names
+        ]
+        _draw(sheet, "Near copies, in pairs", tiles)
+
+
+def _draw(sheet: Path | None, title: str, tiles: Any) -> None:
+    if sheet:
+        from gevit.plots.canvas import save_figure
+        from sae.pictures import contact_sheet
+
+        save_figure(contact_sheet(title, tiles, EXAMPLES), sheet)
+        console(errors=True).print(f"Wrote {printable(str(sheet))}")
