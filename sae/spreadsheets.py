@@ -32,7 +32,7 @@ def read_rows(path: Path, columns: dict[str, str], optional: int = 0) -> Iterato
     `columns` gives a pattern for each column's heading, in the order of a file without a header.
     The last `optional` of them may be absent from a file.
     """
-    text = read_text(path)
+    text = re.sub(r"(?i)\Asep=.$", "", read_text(path), flags=re.MULTILINE)  # a hint for Excel
     start = [line for line in text[: 2**16].splitlines() if line.strip()][:LEADING_ROWS]
     separator = max(SEPARATORS, key=lambda mark: _score(start, mark, columns))
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)

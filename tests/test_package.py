@@ -10,7 +10,7 @@ from tests.helpers import ROOT
 ORDER = ["sae", "posthoc", "gevit", "gevit_kernels"]  # a package may import any to its right
 
 
-@pytest.mark.parametrize("folder", ["posthoc", "gevit", "kernels/gevit_kernels"])
+@pytest.mark.parametrize("folder", ["sae", "posthoc", "gevit", "kernels/gevit_kernels"])
 def test_imports_run_one_way(folder):
     imported = set()
     for path in (ROOT / folder).rglob("*.py"):
@@ -23,11 +23,11 @@ def test_imports_run_one_way(folder):
     assert not imported & set(ORDER[: ORDER.index(folder.split("/")[-1])])
 
 
-@pytest.mark.parametrize("package", ["gevit", "posthoc"])
+@pytest.mark.parametrize("package", ["gevit", "posthoc", "sae"])
 def test_help_does_not_import_torch(package):
     command = [sys.executable, "-X", "importtime", "-m", package, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "predict" in result.stdout
+    assert "evaluate" in result.stdout
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
 
 

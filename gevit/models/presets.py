@@ -43,19 +43,21 @@ _BEHIND: dict[str, Any] = {
 _SMALL = GEViTConfig(
     **_DIGITS, **_QUICK, channels=16, growth=(1, 1, 2, 1), crops=((), (), (1,), (0,)), heads=4
 )
+_LIFTED = HybridConfig(
+    **_DIGITS,
+    **_QUICK,
+    convolutions=((8,), (12,), (24,)),
+    lifting_size=7,
+    channels=24,
+    growth=(1,),
+    crops=((0,),),
+    heads=3,
+)
 _ROTMNIST = GEViTConfig(**_DIGITS, channels=20, growth=(1, 1), crops=((2, 0), (2, 1, 1)))
 
 PRESETS: dict[str, ModelConfig] = {
-    "hybrid_lifted": HybridConfig(
-        **_DIGITS,
-        **_QUICK,
-        convolutions=((8,), (12,), (24,)),
-        lifting_size=7,
-        channels=24,
-        growth=(1,),
-        crops=((0,),),
-        heads=3,
-    ),
+    "hybrid_lifted": _LIFTED,
+    "hybrid_wide": replace(_LIFTED, convolutions=((12,), (16, 16), (32,)), channels=32, heads=4),
     "gcnn": GCNNConfig(**_DIGITS, convolutions=((8,), (12,), (24, 16)), lifting_size=7),
     "gevit_small": _SMALL,
     "gevit_global": replace(_SMALL, global_attention=True),

@@ -9,6 +9,7 @@ from torch import Tensor
 
 MOST_COLUMNS = 2**20
 LARGEST_VALUE = 1e15  # sums of such products stay inside float32
+TINY_NORM = 1e-12  # below this, they may underflow
 
 
 def column_dtype(width: int) -> torch.dtype:

@@ -61,6 +61,18 @@ def test_ties_go_to_the_lower_latent_and_rows_may_be_empty(backend, k):
         assert torch.equal(ours.cpu(), theirs)
 
 
+@pytest.mark.parametrize("count", [2, 37])
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e9])
+def test_the_coarse_product_loses_no_winner(count, scale, poisoned_memory):
+    """The latents differ by less than int16 can tell."""
+    weight = torch.randn(1, 50) + 2e-5 * torch.randn(400, 50)
+    inputs, bias = scale * (weight[0] + torch.randn(count, 50)), torch.zeros(400)
+    codes = sparse_encode(inputs, weight, bias, k=6)
+    exact = inputs.double() @ weight.double().T
+    kept = exact.gather(1, codes.columns.long().view(count, 6))
+    assert error(kept.sort(descending=True).values, exact.topk(6).values) < 1e-7
+
+
 def test_a_rows_code_does_not_depend_on_its_batch():
     inputs, weight, bias = torch.randn(2100, 33), torch.randn(4096, 33), torch.randn(4096)
     whole = sparse_encode(inputs, weight, bias, k=8)

@@ -19,6 +19,7 @@ PRESETS = [
     {"elements": 8, "channels": 10},
     {"channels": 10},  # the small operators
     {"channels": 24, "positions": 484},
+    {"latents": 4096},  # encoding and search
 ]
 OTHERS = [
     {"elements": 4, "channels": 10, "dtype": "bfloat16", "dropout": 0},

@@ -6,22 +6,27 @@ The real launch code runs on meta tensors, so each kernel is specialised as it i
 needs a process of its own, without TRITON_INTERPRET.
 """
 
+import itertools
 import json
 import re
 import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from gevit_kernels import SparseRows
 from gevit_kernels.attention import gpu
 from gevit_kernels.attention.problem import Problem
+from gevit_kernels.l1_search import gpu as search
 from gevit_kernels.norm import gpu as norm
 from gevit_kernels.pointwise import gpu as pointwise
 from gevit_kernels.positions import gpu as position_table
+from gevit_kernels.sae_encode import gpu as encoding
 
 
 def compile_only(capability):
@@ -74,8 +79,28 @@ def around_attention(channels, heads=9, positions=3136):
         position_table.backward(position_table.forward(heads, 1e-12, tensors), 1e-12, tensors)
 
 
+def retrieval(latents, width=512):
+    """These read their own results, so they get real tensors, which no kernel fills."""
+    weight, inputs = torch.zeros(latents, width), torch.zeros(16, width)
+    codes = SparseRows.of(torch.eye(16, latents))
+    with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
+        encoding.select(inputs, weight, weight[0], weight[0], 32)
+    encoding.sample(codes, encoding.combine(codes, weight), weight)
+    encoding.combine(codes.transposed(), inputs)
+    for rows, cosine in itertools.product((codes, inputs), (False, True)):
+        searcher, dense, pair = (
+            search.Searcher(rows, cosine),
+            rows.to_dense(),
+            torch.zeros(1, 1).long(),
+        )
+        searcher.bounds(rows, dense, farthest=False)
+        searcher.distances((dense, dense.double(), pair), pair[0], pair)
+    search.distance_gradient(inputs, inputs, search.all_distances(inputs, inputs))
+
+
 def step(**shape):
-    (attention if "elements" in shape else around_attention)(**shape)
+    kinds = {"elements": attention, "latents": retrieval, "channels": around_attention}
+    next(kind for key, kind in kinds.items() if key in shape)(**shape)
 
 
 def resources(kernel):

@@ -176,15 +176,19 @@ def store_where(_: Any, condition: Any, start: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, start: Any) -> Any:
-    """Start to bring a line into the cache. Any address is safe."""
+def prefetch(_: Any, whole: Any, index: Any) -> Any:
+    """Start to bring `whole[index]`, of a grid or a pointer, into the cache. It never faults."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = builder.bitcast(values[0], cgutils.voidptr_t)
+        if whole == grid_type:
+            address = _address(context, builder, signature, values)
+        else:
+            address = builder.gep(values[0], [values[1]])
+        address = builder.bitcast(address, cgutils.voidptr_t)
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
         return context.get_dummy_value()
 
-    return types.none(start), emit
+    return types.none(whole, types.intp), emit
 
 
 @intrinsic

@@ -189,6 +189,25 @@ def reinterpret(_: Any, vector: Any) -> Any:
     return kind(vector), emit
 
 
+@intrinsic
+def to_floats(_: Any, vector: Any) -> Any:
+    return floats(integers), lambda context, builder, _, values: builder.sitofp(values[0], FLOATS)
+
+
+@intrinsic
+def multiply_pairs(_: Any, left: Any, right: Any) -> Any:
+    """Each lane holds two int16s, and gets the sum of their two products. LLVM knows the pattern:
+    on x86 it is one instruction."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        short, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
+        products = builder.mul(*(builder.sext(builder.bitcast(v, short), wide) for v in values))
+        halves = (ir.VectorType(I32, LANES)(list(range(i, 2 * LANES, 2))) for i in (0, 1))
+        return builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
+
+    return integers(integers, integers), emit
+
+
 @inline
 def maximum(left: Vector, right: Vector) -> Vector:
     """A NaN on the right comes through, as in x86's own instruction."""

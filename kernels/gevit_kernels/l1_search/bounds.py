@@ -12,10 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gevit_kernels.sparse import Matrix, SparseRows
+from gevit_kernels.sparse import TINY_NORM, Matrix, SparseRows
 
 ROUNDING = 2.0**-22  # for each term of a sum: four times float32's
-TINY_NORM = 1e-12  # below this, products may underflow
 
 
 class Terms(NamedTuple):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gevit_kernels.cpu.launch import launch
-from gevit_kernels.cpu.panels import TILE_ROWS, plan_panels
+from gevit_kernels.cpu.panels import TILE_ROWS, coarse_depth, coarse_error, plan_panels
 from gevit_kernels.cpu.vectors import LANES
 from gevit_kernels.l1_search import cpu_dense, cpu_pairwise, cpu_sparse
 from gevit_kernels.l1_search.bounds import terms_of
@@ -64,19 +64,20 @@ class DenseSearcher:
 
     def best_keys(self, queries: Tensor, k: int, farthest: bool, vacant: int) -> Tensor:
         (count, width), ours, theirs = queries.shape, terms_of(queries, self.cosine), self.terms
-        vectors, group = plan_panels(count, width, share=False)
+        depth, slack = (coarse_depth(width), coarse_error(width)) if self.cosine else (width, 0)
+        vectors, group = plan_panels(count, depth, share=False)
         groups = ceil_div(count, group)
         parts = _row_parts(groups, ceil_div(len(self.rows), 64 * TILE_ROWS))
         heaps = torch.full((count, parts * k), vacant, device="cpu")
-        work = k, group, parts, farthest, vectors, int(self.cosine)
+        work = depth, k, group, parts, farthest, vectors, int(self.cosine)
         tensors = cpu_dense.Tensors(
             heaps,
-            *(queries, ours.bases(farthest), ours.scale),
+            *(queries, ours.bases(farthest) - slack, ours.scale),
             *(self.rows, theirs.bases(farthest), theirs.scale),
         )
         plan, scratch = (
             cpu_dense.Plan(count, len(self.rows), width, *work),
-            group * (2 + width + TILE_ROWS),
+            (group + TILE_ROWS) * (depth + TILE_ROWS + 1),
         )
         launch(cpu_dense.search_dense, plan, tensors, groups * parts, scratch)
         return heaps

@@ -1,6 +1,6 @@
 """Search among dense rows.
 
-The search sums min(q, r), not |q - r|, which saves an instruction in three.
+For L1 it sums min(q, r), not |q - r|, which saves an instruction in three. Cosines are coarse.
 """
 
 from typing import NamedTuple
@@ -16,8 +16,18 @@ from gevit_kernels.cpu.memory import (
     registers,
     stay_rolled,
 )
-from gevit_kernels.cpu.panels import TILE_ROWS, overlap, pack_panels, product, sweep
-from gevit_kernels.cpu.vectors import LANES, lane_bits, lowest_bit
+from gevit_kernels.cpu.panels import (
+    TILE_ROWS,
+    add_coarse_product,
+    add_overlap,
+    coarse_cosine,
+    coarsen_tile,
+    next_tile,
+    pack_coarse_panels,
+    pack_panels,
+    sweep,
+)
+from gevit_kernels.cpu.vectors import LANES, lane_bits, lowest_bit, splat
 from gevit_kernels.l1_search.cpu_heap import cosine_distance, offer, score_to_beat
 
 
@@ -25,6 +35,7 @@ class Plan(NamedTuple):
     queries: int
     rows: int
     width: int
+    depth: int  # of a panel
     k: int
     group: int  # queries in a unit
     parts: int  # of the rows
@@ -45,40 +56,45 @@ class Tensors(NamedTuple):
 
 @program
 def search_dense(plan: Plan, t: Tensors, scratch: Pointer, unit: int) -> None:
-    """Scratch: for each query what a row has to beat, and its gain; then the panels."""
+    """Scratch: what a row needs for each query, a tile's results, its coarse rows, the panels."""
     group, part = divmod(unit, plan.parts)
-    first, lanes = group * plan.group, plan.vectors * LANES
-    count = min(plan.group, plan.queries - first)
-    gains, panels = advance(scratch, plan.group), advance(scratch, 2 * plan.group)
-    pack_panels(panels, advance(t.queries, first * plan.width), count, plan.width, lanes)
-    gain = (1.0 if plan.cosine else 2.0) * (-1.0 if plan.farthest else 1.0)
+    first, lanes, depth = group * plan.group, plan.vectors * LANES, plan.depth
+    count, queries = min(plan.group, plan.queries - first), advance(t.queries, first * plan.width)
+    results = grid(advance(scratch, plan.group), lanes, LANES)
+    coarse = advance(scratch, plan.group + TILE_ROWS * lanes)
+    panels = advance(coarse, TILE_ROWS * depth)
+    if plan.cosine:
+        scales = advance(t.query_scales, first)
+        pack_coarse_panels(panels, coarse, queries, scales, count, plan.width, depth, lanes)
+    else:
+        pack_panels(panels, queries, count, depth, lanes)
     for i in range(plan.group):
         stay_rolled()
-        scratch[i] = (
-            needed(plan, t, first + i, part) if i < count else np.nan
-        )  # which nothing beats
-        gains[i] = gain * t.query_scales[first + i] if i < count else 0.0
+        scratch[i] = needed(plan, t, first + i, part) if i < count else np.nan  # nothing has that
 
+    gain = splat((1.0 if plan.cosine else 2.0) * (-1.0 if plan.farthest else 1.0))
     last = (part + 1) * plan.rows // plan.parts
     for start in range(part * plan.rows // plan.parts, last, TILE_ROWS):
-        rows = advance(t.rows, start * plan.width)
+        rows, rest = advance(t.rows, start * plan.width), last - start
+        upcoming = next_tile(rows, plan.width, plan.cosine)
+        if plan.cosine:
+            coarsen_tile(coarse, rows, advance(t.scales, start), rest, plan.width, depth)
         for lane in range(0, count, lanes):
-            tile, panel = registers(TILE_ROWS, plan.vectors), advance(panels, lane * plan.width)
+            tile, panel = registers(TILE_ROWS, plan.vectors), advance(panels, lane * depth)
             if plan.cosine:
-                sweep(tile, product, panel, rows, last - start, plan.width, plan.vectors)
+                sweep(tile, add_coarse_product, panel, coarse, rest, depth, plan.vectors, upcoming)
             else:
-                sweep(tile, overlap, panel, rows, last - start, plan.width, plan.vectors)
-            bars = grid(advance(scratch, lane), plan.group, LANES)
-            spilled, any_hopeful = grid(advance(panels, plan.group * plan.width), lanes, LANES), 0
+                sweep(tile, add_overlap, panel, rows, rest, depth, plan.vectors, upcoming)
+            bars, any_hopeful = grid(advance(scratch, lane), 0, LANES), 0
             for i in range(TILE_ROWS):
-                row = min(start + i, last - 1)
                 for v in range(plan.vectors):
-                    spilled[i, v] = tile[i, v] * (bars[1, v] * t.scales[row]) - t.bases[row]
-                    any_hopeful |= lane_bits(spilled[i, v] >= bars[0, v])
-            for place in range(min(TILE_ROWS, last - start) * plan.vectors if any_hopeful else 0):
+                    total = coarse_cosine(tile[i, v]) if plan.cosine else tile[i, v]
+                    results[i, v] = total * gain - t.bases[start + min(i, rest - 1)]
+                    any_hopeful |= lane_bits(results[i, v] >= bars[v])
+            for place in range(min(TILE_ROWS, rest) * plan.vectors if any_hopeful else 0):
                 stay_rolled()
                 i, v = divmod(place, plan.vectors)
-                hopeful = lane_bits(spilled[i, v] >= bars[0, v])
+                hopeful = lane_bits(results[i, v] >= bars[v])
                 while hopeful:
                     own = lane + v * LANES + lowest_bit(hopeful)
                     hopeful &= hopeful - 1

@@ -11,7 +11,7 @@ from gevit_kernels.cpu.memory import (
     stay_rolled,
     store_where,
 )
-from gevit_kernels.cpu.panels import TILE_ROWS, gap, pack_panels, sweep
+from gevit_kernels.cpu.panels import TILE_ROWS, add_gap, next_tile, pack_panels, sweep
 from gevit_kernels.cpu.vectors import LANES, lane_numbers, splat, where
 
 PULLED_ROWS = 8
@@ -41,7 +41,8 @@ def all_distances(plan: Plan, t: Tensors, panels: Pointer, unit: int) -> None:
         left, rest = advance(t.left, start * plan.width), plan.lefts - start
         for lane in range(0, count, 2 * LANES):
             tile = registers(TILE_ROWS, 2)
-            sweep(tile, gap, advance(panels, lane * plan.width), left, rest, plan.width, 2)
+            panel, upcoming = advance(panels, lane * plan.width), next_tile(left, plan.width, 0)
+            sweep(tile, add_gap, panel, left, rest, plan.width, 2, upcoming)
             for i in range(TILE_ROWS):
                 out = advance(t.out, (start + min(i, rest - 1)) * plan.rights + first + lane)
                 for v in range(2):

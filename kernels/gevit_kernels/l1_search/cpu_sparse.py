@@ -117,8 +117,8 @@ def add_totals(plan: Plan, t: Tensors, totals: Pointer, block: int, query: int) 
     for entry in entries:
         stay_rolled()
         head = advance(postings, starts[t.query_columns[entry] & (MOST_LISTS - 1)])
-        prefetch(head)
-        prefetch(advance(head, CACHE_LINE))
+        prefetch(head, 0)
+        prefetch(head, CACHE_LINE)
     for entry in entries:
         column = t.query_columns[entry] & (MOST_LISTS - 1)
         ours = abs(t.query_values[entry]) * t.query_scales[query]

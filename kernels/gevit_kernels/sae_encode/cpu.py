@@ -6,27 +6,37 @@ import torch
 from torch import Tensor
 
 from gevit_kernels.cpu.launch import launch
-from gevit_kernels.cpu.panels import TILE_ROWS, plan_panels
+from gevit_kernels.cpu.panels import TILE_ROWS, coarse_depth, coarse_error, plan_panels
+from gevit_kernels.cpu.vectors import LANES
 from gevit_kernels.pages import empty_floats
-from gevit_kernels.sae_encode import cpu_kernels as kernels
+from gevit_kernels.sae_encode import cpu_products as kernels
+from gevit_kernels.sae_encode import cpu_select
 from gevit_kernels.sizes import ceil_div
-from gevit_kernels.sparse import SparseRows, column_dtype, offsets_of
+from gevit_kernels.sparse import TINY_NORM, SparseRows, column_dtype, offsets_of
+
+COARSE_SHARE = 1 / 16  # of the latents; a longer shortlist costs more than it saves
 
 
 def select(inputs: Tensor, weight: Tensor, bias: Tensor, floors: Tensor, k: int) -> SparseRows:
     (count, width), latents = inputs.shape, len(weight)
-    vectors, group = plan_panels(count, max(width, latents // 8))
+    is_coarse = k <= COARSE_SHARE * latents
+    depth, bounds = coarse_depth(width) if is_coarse else width, (bias, bias, bias)  # not read
+    if is_coarse and count > cpu_select.FEW_ROWS:
+        ours, theirs = (matrix.norm(dim=1).clamp(min=TINY_NORM) for matrix in (inputs, weight))
+        margins = coarse_error(width) * theirs.max() * ours + 2**-21 * bias.abs().max()
+        bounds = 1 / ours, 1 / theirs, margins
+    vectors, group = plan_panels(count, max(depth, latents // 8))
     columns, values = (
         inputs.new_empty(count, k, dtype=column_dtype(latents)),
         inputs.new_empty(count, k),
     )
     lengths = inputs.new_zeros(count, dtype=torch.int64)
     launch(
-        kernels.select,
-        kernels.SelectPlan(count, width, latents, k, group, vectors),
-        kernels.SelectTensors(columns, values, lengths, inputs, weight, bias, floors),
+        cpu_select.select,
+        cpu_select.Plan(count, width, depth, latents, k, group, vectors, int(is_coarse)),
+        cpu_select.Tensors(columns, values, lengths, inputs, weight, bias, floors, *bounds),
         ceil_div(count, group),
-        group * (width + latents + TILE_ROWS),
+        (group + 2 * LANES) * (depth + latents + TILE_ROWS + 2),
     )
     offsets = offsets_of(lengths)
     if (entries := int(offsets[-1])) < count * k:

@@ -44,6 +44,7 @@ def sparse_encode(
             raise ValueError(f"{name} must have the shape [{size}], got {list(vector.shape)}")
     dtype = _common_dtype(weight, inputs, *(v for v, _ in sized.values() if v is not None))
     backend = choose_backend(backend, weight.device, dtype)
+    check_values(bias, "biases")
     centre = weight.new_zeros(width) if centre is None else centre
     floors = torch.zeros_like(bias) if threshold is None else threshold.detach().clamp(min=0)
     tensors = (tensor.to(dtype).contiguous() for tensor in (weight, bias, centre, floors))
