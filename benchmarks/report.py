@@ -157,6 +157,7 @@ def section(results):
         "Forward": ratio_table(records, "forward"),
         "Where the gain is smallest": smallest_gains(records),
         "Post-hoc invariance": posthoc_table(records),
+        "Search, encoding and autoencoder training": search_table(records),
         "Large inputs": process_table(records, cold=False),
         "Compiling": process_table(records, cold=True),
     }
@@ -171,7 +172,12 @@ def section(results):
 
 
 def saved_results():
-    return [json.loads(path.read_text()) for path in sorted((FOLDER / "results").glob("*.json"))]
+    """Files from the same hardware make one section."""
+    merged = {}
+    for path in sorted((FOLDER / "results").glob("*.json")):
+        results = json.loads(path.read_text())
+        merged.setdefault(results["hardware"], results | {"records": []})["records"] += results["records"]
+    return list(merged.values())
 
 
 def page(all_results):
