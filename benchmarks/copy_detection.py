@@ -63,9 +63,7 @@ def measure(method, sets, work, part):
     encode, options = method
     references, queries = sets[f"{part}/references"], sets[f"{part}/queries"]
     index = Index.from_codes(encode(references[:]), ids=references.names, **options)
-    truth = read_truth(
-        work / part / "truth.csv", Names(queries.names), Names(references.names), True
-    )
+    truth = read_truth(work / part / "truth.csv", Names(queries.names), Names(references.names))
     figures = {}
     for suffix, background in ("", None), ("_normalised", encode(sets["background"][:])):
         found = Evaluation(predict(index, encode(queries[:]), queries.names, K, background), truth)

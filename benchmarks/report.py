@@ -176,7 +176,9 @@ def saved_results():
     merged = {}
     for path in sorted((FOLDER / "results").glob("*.json")):
         results = json.loads(path.read_text())
-        merged.setdefault(results["hardware"], results | {"records": []})["records"] += results["records"]
+        merged.setdefault(results["hardware"], results | {"records": []})["records"] += results[
+            "records"
+        ]
     return list(merged.values())
 
 

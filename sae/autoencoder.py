@@ -1,7 +1,7 @@
 """The sparse autoencoder."""
 
 import hashlib
-from dataclasses import astuple
+import operator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from gevit_kernels import SparseRows, sparse_decode, sparse_encode
 from gevit_kernels.backends import check_backend
 from gevit_kernels.sparse import check_values, column_dtype
 from sae import foreign
-from sae.codes import MARK, Origin, as_matrix
-from sae.embeddings import Embeddings
+from sae.codes import Origin, as_matrix, marked
+from sae.embeddings import Embeddings, as_embeddings
 
 KIND, FORMAT_VERSION = "sae_autoencoder", 1
 KINDS = "topk", "relu", "batchtopk", "jumprelu"
@@ -53,11 +53,13 @@ class SparseAutoencoder(nn.Module):
         check_backend(backend)
         if kind not in KINDS:
             raise ValueError(f"unknown kind {kind!r}; choose from {', '.join(KINDS)}")
+        d_in, d_sae, k = map(operator.index, (d_in, d_sae, k))
         column_dtype(d_in), column_dtype(d_sae)
         if kind.endswith("topk") and not 1 <= k <= d_sae:
             raise ValueError(f"k must be from 1 to d_sae, which is {d_sae}; got {k}")
         self.d_in, self.d_sae, self.kind, self.k = d_in, d_sae, kind, k
         self.encoder, self.backend = encoder, backend
+        self.recipe: dict[str, Any] | None = None  # set by `train`
         directions = F.normalize(torch.randn(d_sae, d_in))
         self.encoder_weight = nn.Parameter(directions.clone())
         self.encoder_bias = nn.Parameter(torch.zeros(d_sae))
@@ -67,20 +69,20 @@ class SparseAutoencoder(nn.Module):
 
     def encode(self, x: Any) -> Tensor:
         """[N, d_in] -> a sparse COO tensor [N, d_sae], which an `Index` can trace to this model."""
-        codes = self.encode_rows(x).to_coo()
-        setattr(codes, MARK, astuple(self.origin))
-        return codes
+        return self.encode_rows(x).to_coo()
 
     def encode_rows(self, x: Any) -> SparseRows:
-        """As `encode`, in a third of the memory. `Embeddings` are read a part at a time."""
-        if isinstance(x, Embeddings):
-            self.origin.check(x.origin)
-            starts = range(0, max(len(x), 1), STREAMED_ROWS)
-            with torch.no_grad():
-                return SparseRows.join([self.encode_rows(x[i : i + STREAMED_ROWS]) for i in starts])
-        if self.kind == "topk":
-            return self._activate(x, k=self.k)
-        return self._activate(x, threshold=self.threshold)
+        """As `encode`, in a third of the memory. Files and arrays are read a part at a time."""
+        if not isinstance(x, Tensor) and len(getattr(x, "shape", ())) > 1:
+            x = as_embeddings(x)
+        if not isinstance(x, Embeddings):
+            return marked(self._codes(x), self.origin)
+        (origin := self.origin).check(x.origin)
+        with torch.no_grad():
+            parts = [
+                self._codes(x[i : i + STREAMED_ROWS]) for i in range(0, len(x) or 1, STREAMED_ROWS)
+            ]
+        return marked(SparseRows.join(parts), origin.filled_from(x.origin))
 
     def decode(self, codes: Any) -> Tensor:
         """From sparse or dense codes."""
@@ -95,7 +97,7 @@ class SparseAutoencoder(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, SparseRows]:
         """The reconstruction, and the codes."""
         by_batch = self.kind == "batchtopk" and self.training
-        codes = self._largest_of_batch(x) if by_batch else self.encode_rows(x)
+        codes = self._largest_of_batch(x) if by_batch else self._codes(x)
         return self.decode(codes), codes
 
     @property
@@ -119,7 +121,7 @@ class SparseAutoencoder(nn.Module):
 
     def save(self, path: str | Path) -> None:
         """One safetensors file."""
-        header = self.settings | {"encoder": self.encoder}
+        header = self.settings | {"encoder": self.encoder, "recipe": self.recipe}
         write_tensors(Path(path), self.state_dict(), KIND, FORMAT_VERSION, header)
 
     def export_saelens(self, folder: str | Path) -> None:
@@ -133,6 +135,7 @@ class SparseAutoencoder(nn.Module):
             state, settings = read_tensors(path, KIND, FORMAT_VERSION, "an autoencoder")
         else:
             state, settings = foreign.read(path)
+        recipe = settings.pop("recipe", None)
         try:
             d_sae, d_in = state["encoder_weight"].shape
             with torch.random.fork_rng(devices=[]):
@@ -142,10 +145,16 @@ class SparseAutoencoder(nn.Module):
             raise ValueError(f"the tensors in {path} do not fit together: {error}") from error
         for name, tensor in model.state_dict().items():
             check_values(tensor, f"values of {name} in {path}")
+        model.recipe = recipe
         return model.eval()
 
     def extra_repr(self) -> str:
         return f"{self.d_in}, {self.d_sae}, kind={self.kind!r}, k={self.k}"
+
+    def _codes(self, x: Any) -> SparseRows:
+        if self.kind == "topk":
+            return self._activate(x, k=self.k)
+        return self._activate(x, threshold=self.threshold)
 
     def _activate(self, x: Any, **rule: Any) -> SparseRows:
         inputs = as_matrix(x).to_dense().to(self.encoder_weight.device)

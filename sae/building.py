@@ -1,18 +1,21 @@
 """The steps from photos, or from their embeddings, to a collection."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.progress import Progress
 
 from gevit.cli.common import printable
 from gevit.files import locked, remove_partial
 from sae.autoencoder import SparseAutoencoder
-from sae.collection import EMBEDDINGS_FILE, INDEX_FILE, Collection, autoencoder_file
+from sae.collection import Collection, index_of
 from sae.embeddings import Embeddings, read_embeddings
 from sae.ids import as_ids
 from sae.index import Index
+from sae.layout import EMBEDDINGS_FILE, INDEX_FILE, autoencoder_file
 from sae.photos import embed_folder, saved_embeddings
 from sae.training import train
 
@@ -73,17 +76,19 @@ def build(
         for name in INDEX_FILE, "autoencoder-*":
             remove_partial(out, name)
         model = model or (None if retrain else _current_autoencoder(out))
-        if model and recipe:
+        if model and not (recipe or {}).items() <= (model.recipe or {}).items():
             raise ValueError("-k and --whiten are for a new autoencoder; add --retrain")
+        store = out / EMBEDDINGS_FILE
         if source.is_dir():
-            embeddings = embed_photos(source, out / EMBEDDINGS_FILE, progress, **choices)
+            embeddings = embed_photos(source, store, progress, **choices)
+        elif source.resolve() == store.resolve():
+            embeddings = read_embeddings(store)
         else:
-            embeddings = _import(source, out / EMBEDDINGS_FILE, photos, **choices)
+            embeddings = _import(source, store, photos, **choices)
         model = model or train_with_progress(embeddings, progress, **RECIPE | (recipe or {}))
-        index = Index.from_embeddings(embeddings, model, embeddings.labels, normalise=True)
-        index.origin = index.origin.filled_from(embeddings.origin)
-        if not source.is_dir():  # only now is it known to be sound
-            embeddings.save(out / EMBEDDINGS_FILE)
+        index = index_of(embeddings, model)
+        if not source.is_dir():  # only now are they known to be sound
+            embeddings.save(store)
         model.save(autoencoder_file(out, model.fingerprint))
         index.save(out / INDEX_FILE)
     progress.console.print(f"Indexed {len(index):,} images in {printable(str(out))}")
@@ -99,28 +104,38 @@ def _open_autoencoder(path: Path) -> SparseAutoencoder:
 
 
 def _current_autoencoder(out: Path) -> SparseAutoencoder | None:
-    if (out / INDEX_FILE).exists():
-        return SparseAutoencoder.load(
-            autoencoder_file(out, Index.load(out / INDEX_FILE).origin.autoencoder)
-        )
+    """The index's, or if that is missing or damaged, the newest."""
     saved = sorted(out.glob(autoencoder_file(out, "*").name), key=lambda path: path.stat().st_mtime)
+    if len(saved) > 1:
+        with suppress(ValueError, FileNotFoundError):
+            saved.append(autoencoder_file(out, Index.load(out / INDEX_FILE).origin.autoencoder))
     return SparseAutoencoder.load(saved[-1]) if saved else None
 
 
 def _import(file: Path, path: Path, photos: Path | None, **choices: Any) -> Embeddings:
     embeddings, earlier = read_embeddings(file), saved_embeddings(path)
     as_ids(embeddings.labels).check_new([])
-    if earlier and earlier[0].file != file.resolve() and file.resolve() != path.resolve():
-        raise ValueError(
-            f"{path.parent} indexes {earlier[0].file or earlier[0].folder}; choose another --out"
+    for part in earlier:
+        is_same = part.file == file.resolve() or (
+            part.file and part.labels == embeddings.labels and torch.equal(part[:], embeddings[:])
         )
+        if not is_same:
+            raise ValueError(
+                f"{path.parent} indexes {part.file or part.folder}; choose another --out"
+            )
     known = earlier[0] if earlier else embeddings
     spec = embeddings.encoder or known.encoder
     if chosen := {name: value for name, value in choices.items() if value is not None}:
         from sae.encoders import Encoder
 
-        spec = Encoder(**chosen).spec
+        encoder = Encoder(**chosen)
+        spec, width = (
+            encoder.spec,
+            encoder.embed_images([encoder.prepare(torch.zeros(1, 1, 1))]).shape[1],
+        )
+        if width != embeddings.width:
+            raise ValueError(f"{file} has the width {embeddings.width}, and {spec} gives {width}")
         if embeddings.encoder not in (None, spec):
             raise ValueError(f"{file} was made by {embeddings.encoder}, not by {spec}")
     folder = (photos or embeddings.folder or known.folder or file.parent).resolve()
-    return replace(embeddings, encoder=spec, folder=folder, file=embeddings.file or file.resolve())
+    return replace(embeddings, encoder=spec, folder=folder, file=file.resolve())

@@ -1,6 +1,8 @@
 """The CSV files of the 2021 Image Similarity Challenge."""
 
 import math
+import re
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -12,8 +14,9 @@ from sae.spreadsheets import Row, read_rows
 Pair = tuple[str, str]
 ENDING = "(ids?|names?|images?|files?)*"
 PAIR_COLUMNS = {"query_id": f"query{ENDING}", "reference_id": f"ref(erence)?{ENDING}"}
-NO_MATCH = "", "na", "n/a", "#n/a", "nan", "null", "none", "-"
-MARKS = {"1": True, "true": True, "0": False, "false": False}
+NO_MATCH = "", "na", "n/a", "#n/a", "nan", "null", "none", "no match", "-"
+THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+MARKS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 
 class Predictions(NamedTuple):
@@ -26,28 +29,36 @@ class Predictions(NamedTuple):
 
 
 class Names:
-    """Finds an image's name from an id, which may have another letter case or lack the suffix."""
+    """Finds an image's name from an id, which may differ in letter case or suffix. If these names
+    `are_all` that there are, it may differ in folders and leading zeros too."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self.exact = set(names)
+    def __init__(self, names: Iterable[str], are_all: bool = True) -> None:
+        self.exact, self.are_all = set(names), are_all
         self.loose: dict[str, list[str]] = {}
+        self.short: dict[str, list[str]] = {}
         for name in sorted(self.exact):
-            for key in {name.lower(), _stem(name).lower()}:
+            whole, last = _loose(name), _loose(name).rpartition("/")[2]
+            for key in {whole, _stem(whole)}:
                 self.loose.setdefault(key, []).append(name)
+            for key in {last, _stem(last), _stem(last).lstrip("0")} - {""} if are_all else ():
+                self.short.setdefault(key, []).append(name)
 
     def find(self, id_: str) -> str | None:
         if id_ in self.exact:
             return id_
-        key = id_.replace("\\", "/").lower()
-        found = self.loose.get(key) or [
-            n for n in self.loose.get(_stem(key), []) if not is_image(n)
-        ]
+        key = _loose(id_)
+        found = self._like(key) or self.short.get(key, [])
+        if not found and self.are_all:
+            found = self._like(key.rpartition("/")[2])
         if len(found) > 1:
             raise ValueError(f"the id {id_!r} could be {found[0]!r} or {found[1]!r}")
         return found[0] if found else None
 
+    def _like(self, key: str) -> list[str]:
+        return self.loose.get(key) or [n for n in self.loose.get(_stem(key), []) if not is_image(n)]
 
-def read_truth(path: Path, queries: Names, references: Names, are_all: bool) -> set[Pair]:
+
+def read_truth(path: Path, queries: Names, references: Names) -> set[Pair]:
     """The true pairs. If the names `are_all` there are, any other id in a pair is an error."""
     pairs, knows_a_query = set(), False
     for row in read_rows(path, PAIR_COLUMNS):
@@ -56,9 +67,12 @@ def read_truth(path: Path, queries: Names, references: Names, are_all: bool) -> 
         knows_a_query |= found[0] is not None
         if found[1] is None and reference.lower() in NO_MATCH:
             continue
+        first, *others = re.split("[;,|]", reference)
+        if found[1] is None and others and references.find(first):
+            raise ValueError(f"{row.place}: {reference!r} is no reference; give each match a row")
         if not query:
             raise ValueError(f"{row.place}: the query is missing")
-        if are_all and None in found:
+        if references.are_all and None in found:
             kind, id_ = ("query", query) if found[0] is None else ("reference", reference)
             raise ValueError(f"{row.place}: there is no {kind} {id_!r}")
         if row.may_be_header and found == (None, None):
@@ -76,7 +90,14 @@ def read_predictions(path: Path) -> Predictions:
     scores: dict[Pair, float] = {}
     marked: set[Pair] | None = None
     columns = PAIR_COLUMNS | {"score": "score|similarity", "correct": "correct"}
-    for row in read_rows(path, columns, optional=1):
+    rows = list(read_rows(path, columns, optional=1))
+    with_commas = [row for row in rows if "," in row.cells["score"]]
+    if with_commas and all(THOUSANDS.fullmatch(row.cells["score"]) for row in with_commas):
+        place, text = with_commas[0].place, with_commas[0].cells["score"]
+        raise ValueError(
+            f"{place}: the comma in {text!r} may mark thousands; write scores as 1234.5"
+        )
+    for row in rows:
         score, pair = _score(row), (row.cells["query_id"], row.cells["reference_id"])
         if not all(pair) or pair in scores:
             fault = f"the pair {', '.join(pair)} is repeated" if all(pair) else "an id is missing"
@@ -101,6 +122,10 @@ def _score(row: Row) -> float:
     if not math.isfinite(score):
         raise ValueError(f"{row.place}: the score {text!r} is not a finite number")
     return score
+
+
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).replace("\\", "/").lower()
 
 
 def _stem(name: str) -> str:

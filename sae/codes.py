@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gevit_kernels.sparse import Matrix, SparseRows, column_dtype, stored_values
 
-MARK = "sae_origin"  # an attribute of the tensors that `encode` returns
+MARK = "sae_origin"  # an attribute of the storage of codes' values, which their views share
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,17 @@ class Origin:
         return Origin(self.encoder or other.encoder, self.autoencoder or other.autoencoder)
 
 
+def marked(codes: SparseRows, origin: Origin) -> SparseRows:
+    setattr(codes.values.untyped_storage(), MARK, origin)
+    return codes
+
+
 def origin_of(codes: Any) -> Origin:
-    return Origin(*getattr(codes, MARK, ()))
+    if isinstance(codes, Tensor) and codes.is_sparse:
+        return getattr(codes._values().untyped_storage(), MARK, Origin())
+    if isinstance(codes, SparseRows):
+        return getattr(codes.values.untyped_storage(), MARK, Origin())
+    return Origin()
 
 
 def as_matrix(codes: Any) -> Matrix:
@@ -40,9 +49,11 @@ def as_matrix(codes: Any) -> Matrix:
     if hasattr(codes, "tocsr"):
         return _from_scipy(codes.reshape(-1, codes.shape[-1]).tocsr())
     if not isinstance(codes, Tensor):
+        if np.iscomplexobj(codes := np.asarray(codes)):
+            raise ValueError(f"expected real numbers, got the dtype {codes.dtype}")
         codes = torch.from_numpy(np.require(codes, np.float32, ["C", "W"]))
     if codes.dim() == 1 or (codes.dim() == 3 and codes.shape[1] == 1):
-        codes = codes.to_dense().reshape(-1, codes.shape[-1])
+        codes = codes.to_dense().reshape(codes.shape[:-1].numel(), codes.shape[-1])
     if codes.dim() != 2:
         raise ValueError(f"expected the shape [rows, width], got {list(codes.shape)}")
     return codes if codes.layout == torch.strided else SparseRows.of(codes)
@@ -62,7 +73,6 @@ def with_unit_sums(rows: Matrix) -> Matrix:
     if isinstance(rows, Tensor):
         sums = torch.cat([part.abs().sum(1, dtype=torch.float64) for part in values.split(1024)])
         return values / sums.float().where(sums > 0, 1)[:, None]
-    rows.check()
     sums = rows.with_values(values.abs().double()).row_sums()
     return rows.with_values(
         values / sums.float().where(sums > 0, 1).repeat_interleave(rows.lengths)

@@ -13,23 +13,20 @@ from gevit_kernels.l1_search import check_metric
 from sae.autoencoder import SparseAutoencoder
 from sae.codes import with_unit_sums
 from sae.concepts import read_names
-from sae.embeddings import read_embeddings
+from sae.embeddings import Embeddings, read_embeddings
 from sae.index import Index
+from sae.layout import EMBEDDINGS_FILE, INDEX_FILE, autoencoder_file, names_file
 
 if TYPE_CHECKING:
     from sae.encoders import Encoder
 
 TEXT_EXAMPLES = 5
-EMBEDDINGS_FILE, INDEX_FILE, EVALUATION_FOLDER = (
-    "embeddings.safetensors",
-    "index.safetensors",
-    "evaluation",
-)
 
 
-def autoencoder_file(folder: Path, fingerprint: str | None) -> Path:
-    """Each has a name of its own, so that writing the index alone switches to a new one."""
-    return folder / f"autoencoder-{fingerprint}.safetensors"
+def index_of(embeddings: Embeddings, autoencoder: SparseAutoencoder) -> Index:
+    index = Index.from_embeddings(embeddings, autoencoder, embeddings.labels, normalise=True)
+    index.note = f"{embeddings.edition} {index.origin.autoencoder}"
+    return index
 
 
 @dataclass(frozen=True)
@@ -63,10 +60,9 @@ class Collection:
         fingerprint = self.index.origin.autoencoder
         self.autoencoder = SparseAutoencoder.load(autoencoder_file(self.folder, fingerprint))
         self.embeddings = read_embeddings(self.folder / EMBEDDINGS_FILE)
-        self.names: list[str] = self.index.ids.tolist()
-        if self.names != self.embeddings.names:
-            raise ValueError(f"the last `sae index` into {folder} did not finish; run it again")
-        self.names_file = self.folder / f"concepts-{fingerprint}.csv"
+        if not self.index.note.startswith(self.embeddings.edition):  # `sae index` was cut short
+            self.index = index_of(self.embeddings, self.autoencoder)
+        self.names, self.names_file = self.embeddings.labels, names_file(self.folder, fingerprint)
 
     @cached_property
     def encoder(self) -> "Encoder":

@@ -68,8 +68,8 @@ def read_names(path: Path, latents: int) -> dict[int, str]:
         path, {"index": "index|latent|id", "name": "(concept)?name|concept"}
     ):
         number, name = cells["index"].removesuffix(".0"), cells["name"]
-        if not names and not name and not number.isdecimal():
-            continue  # a title
+        if not names and not (name and number) and not number.isdecimal():
+            continue  # a title, or a header as pandas writes it
         if not number.isdecimal() or int(number) >= latents:
             raise ValueError(f"{place}: {number!r} is no latent from 0 to {latents - 1}")
         if names.setdefault(int(number), name) != name:

@@ -1,10 +1,12 @@
 """Files of embeddings: this package's, and users' own."""
 
 import pickle
+import zipfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import safetensors
@@ -14,13 +16,23 @@ from torch import Tensor
 
 from gevit.extras import require
 from gevit.files import atomic_file, holds, read_tensors, write_tensors
-from sae.codes import Origin
+from gevit_kernels import SparseRows
+from sae.codes import Origin, as_matrix
 from sae.encoder_spec import EncoderSpec
 from sae.names import pack_names, unpack_names
 
 KIND, FORMAT_VERSION = "sae_embeddings", 1
 VECTOR_KEYS = "vectors", "embeddings", "features"
-NAME_KEYS = "image_names", "image_paths", "names", "paths", "ids"
+NAME_KEYS = (
+    "image_names",
+    "image_paths",
+    "names",
+    "paths",
+    "filenames",
+    "file_names",
+    "files",
+    "ids",
+)
 
 
 @dataclass(frozen=True)
@@ -33,11 +45,14 @@ class Embeddings:
     folder: Path | None = None  # which the names are relative to
     stamps: Tensor | None = None  # [N, 2]: each file's size and time when it was embedded
     file: Path | None = None  # which they were copied from
+    edition: str = field(default_factory=lambda: uuid4().hex)  # tells whether an index is current
 
     def __post_init__(self) -> None:
         shape = list(self.vectors.shape)
         if len(shape) < 2 or not shape[-1] or any(size != 1 for size in shape[1:-1]):
             raise ValueError(f"embeddings must have the shape [rows, width], got {shape}")
+        if _is_unreal(self.vectors):
+            raise ValueError(f"embeddings must be dense real numbers, not {self.vectors.dtype}")
         if self.names is not None and len(self.names) != shape[0]:
             raise ValueError(f"there are {len(self.names):,} names for {shape[0]:,} embeddings")
 
@@ -71,17 +86,31 @@ class Embeddings:
             "encoder": self.encoder and asdict(self.encoder),
             "folder": self.folder and str(self.folder),
             "file": self.file and str(self.file),
+            "edition": self.edition,
         }
         write_tensors(path, tensors, KIND, FORMAT_VERSION, header)
 
     def export_hdf5(self, path: Path) -> None:
         """As the Image Similarity Challenge's descriptors."""
         h5py = require("h5py", "search")
+        if path.exists() and not (h5py.is_hdf5(path) and KIND in _attributes(path)):
+            raise FileExistsError(f"{path} exists, and gevit did not write it")
         with atomic_file(path, "+b") as file, h5py.File(file, "w") as content:
+            content.attrs[KIND] = FORMAT_VERSION
             content["vectors"] = self[:].numpy()
             content["image_names"] = np.array(
                 [n.encode(errors="surrogateescape") for n in self.labels]
             )
+
+
+def as_embeddings(source: Any) -> Embeddings:
+    """What lies in a file stays there."""
+    if isinstance(source, Embeddings):
+        return source
+    is_array = hasattr(source, "shape") and not hasattr(source, "tocsr")
+    return Embeddings(
+        source if is_array and not isinstance(source, SparseRows) else as_matrix(source).to_dense()
+    )
 
 
 def read_embeddings(path: str | Path) -> Embeddings:
@@ -96,10 +125,11 @@ def read_embeddings(path: str | Path) -> Embeddings:
             header["folder"] and Path(header["folder"]),
             tensors.get("stamps"),
             header["file"] and Path(header["file"]),
+            header["edition"],
         )
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
-    if not is_embeddings_file(path):
+    if path.suffix.lower() not in _READERS:
         raise ValueError(f"{path} is no file of embeddings: those end in {', '.join(_READERS)}")
     try:
         return _from_content(_READERS[path.suffix.lower()](path))
@@ -107,12 +137,22 @@ def read_embeddings(path: str | Path) -> Embeddings:
         raise ValueError(
             f"{path} is damaged, or holds more than tensors, lists and text, and so is not opened"
         ) from error
-    except (ValueError, OSError, EOFError, RuntimeError, safetensors.SafetensorError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        OSError,
+        EOFError,
+        RuntimeError,
+        safetensors.SafetensorError,
+    ) as error:
         raise ValueError(f"cannot read embeddings from {path}: {error}") from error
 
 
-def is_embeddings_file(path: Path) -> bool:
-    return path.suffix.lower() in _READERS and not path.is_dir()
+def _is_unreal(vectors: Any) -> bool:
+    if isinstance(vectors, Tensor):
+        return vectors.is_complex() or vectors.layout != torch.strided
+    return np.dtype(getattr(vectors, "dtype", float)).kind not in "biuf"
 
 
 def _from_content(content: Any) -> Embeddings:
@@ -138,8 +178,13 @@ def _read_hdf5(path: Path) -> Any:
     return require("h5py", "search").File(path)
 
 
+def _attributes(path: Path) -> list[str]:
+    with _read_hdf5(path) as content:
+        return list(content.attrs)
+
+
 def _read_torch(path: Path) -> Any:
-    return torch.load(path, "cpu", weights_only=True, mmap=True)
+    return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
 
 _READERS: dict[str, Any] = {

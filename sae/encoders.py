@@ -21,14 +21,13 @@ from gevit.training.step import uses_cpu
 from posthoc import Invariant
 from posthoc.pretrained import is_pretrained_name, processor_settings
 from posthoc.runs import open_wrapped
-from sae.encoder_spec import EncoderSpec
+from sae.encoder_spec import READ_TEXT, EncoderSpec
 
 SHORT_NAMES = {
     "clip": "openai/clip-vit-base-patch16",
     "siglip": "google/siglip-base-patch16-224",
     "dinov2": "facebook/dinov2-small",
 }
-READ_TEXT = "clip", "siglip"
 IMAGES_ONLY = "dinov2", "dinov2_with_registers"
 
 
@@ -38,14 +37,20 @@ class Encoder:
     def __init__(
         self, name: str = "clip", invariant: str | None = None, image_size: int | None = None
     ) -> None:
-        path, group = Path(name), invariant and str(Group(invariant))
+        path, is_plain = Path(name), str(invariant).lower() == "none"
+        group = None if is_plain else str(Group(str(invariant)))
+        if path.is_absolute() and not path.exists():
+            raise FileNotFoundError(
+                f"there is no encoder at {path}; `sae index --encoder` takes its new place"
+            )
         source = SHORT_NAMES.get(name.lower()) or (str(path.resolve()) if path.exists() else name)
         is_run = (path / MODEL_FILE).is_file() and not (path / "config.json").exists()
         is_classifier = is_run or path.is_file() or is_pretrained_name(source)
         kind = _Classifier if is_classifier else _Transformer
         self.network: Any = kind(source, image_size).eval()
-        reads_text = isinstance(self.network, _Transformer) and self.network.kind in READ_TEXT
-        self.spec = EncoderSpec(source, self.network.side, group, _digest(self.network), reads_text)
+        self.spec = EncoderSpec(
+            source, self.network.kind, self.network.side, group, _digest(self.network)
+        )
         self.device = torch.device("cpu" if uses_cpu("auto") else "cuda")
         self.network.to(self.device)
         self.batch_size = 8 if self.device.type == "cpu" else 128  # a CPU gains from its cache
@@ -139,6 +144,8 @@ class _Transformer(nn.Module):
 
 class _Classifier(nn.Module):
     """What a classifier's head is given, averaged over any group and space axes."""
+
+    kind = "classifier"
 
     def __init__(self, source: str, side: int | None) -> None:
         super().__init__()

@@ -1,8 +1,9 @@
 """How well predicted pairs match the true ones."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,17 @@ BACKGROUND_NEIGHBOURS = 3
 
 
 def predict(
-    index: Index, queries: Any, names: Sequence[str], k: int, background: Any = None
+    index: Index,
+    queries: Any,
+    names: Sequence[str],
+    k: int,
+    background: Any = None,
+    without: Set[Pair] = frozenset(),
 ) -> Predictions:
     """A score is the cosine, or minus the L1 distance. With `background` codes, each query's mean
-    score with its nearest few of those is subtracted, so that one threshold suits all queries."""
-    distances, ids = index.search(queries, k)
+    score with its nearest few of those is subtracted, so that one threshold suits all queries.
+    The pairs `without`, one at most for a query, are passed over."""
+    distances, ids = index.search(queries, k + bool(without))
     scores = float(index.metric == "cosine") - distances.double()
     if background is not None:
         others = Index.from_codes(background, index.metric, normalise=index.normalise)
@@ -27,14 +34,11 @@ def predict(
             others.search(queries, BACKGROUND_NEIGHBOURS)[0].cpu().double().mean(1, keepdim=True)
         )
         scores = usual - distances.cpu().double()
-    rows = zip(names, ids.tolist(), scores.tolist(), strict=True)
-    return Predictions(
-        {
-            (query, str(id_)): score
-            for query, *found in rows
-            for id_, score in zip(*found, strict=True)
-        }
-    )
+    kept: dict[Pair, float] = {}
+    for query, *found in zip(names, ids.tolist(), scores.tolist(), strict=True):
+        pairs = (((query, str(id_)), score) for id_, score in zip(*found, strict=True))
+        kept.update(islice((item for item in pairs if item[0] not in without), k))
+    return Predictions(kept)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The autoencoder files of Discover-then-Name, SAELens and sparsify."""
 
+import io
 import json
 import pickle
 from pathlib import Path
@@ -34,7 +35,8 @@ def read(path: Path) -> tuple[State, Settings]:
                 config = json.loads((folder / CONFIG).read_bytes())
                 return reader(safetensors.torch.load_file(folder / name), config)
         if path.suffix.lower() in (".pt", ".pth"):
-            return _discover_then_name(torch.load(path, "cpu", weights_only=True))
+            file = io.BytesIO(path.read_bytes())  # given a cut file, torch raises a bare OSError
+            return _discover_then_name(torch.load(file, "cpu", weights_only=True))
     except KeyError as error:
         raise ValueError(f"cannot open the autoencoder {path}: it lacks {error}") from error
     except (

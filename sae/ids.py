@@ -58,7 +58,7 @@ def as_ids(ids: Any) -> Ids:
     if isinstance(ids, np.ndarray) and np.can_cast(ids.dtype, np.int64) and ids.dtype != bool:
         return Ids(ids.astype(np.int64).ravel())
     ids = ids.ravel().tolist() if isinstance(ids, np.ndarray) else ids
-    listed = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]
+    listed = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
     if listed and all(isinstance(one, str) for one in listed):
         return Ids(np.array(listed, object))
     if all(

@@ -1,5 +1,6 @@
 """An exact index of codes, with the user's own ids."""
 
+import operator
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 from gevit.files import read_tensors, write_tensors
 from gevit_kernels import SearchTable, SparseRows
 from gevit_kernels.l1_search import Matches
-from gevit_kernels.sparse import Matrix, check_values, stored_values
+from gevit_kernels.sparse import Matrix, checked, stored_values
 from sae.autoencoder import SparseAutoencoder
 from sae.codes import Origin, as_matrix, join, origin_of, with_unit_sums
 from sae.ids import Ids, as_ids, as_result, best_of, merge_matches
@@ -43,10 +44,11 @@ class Index:
         device: torch.device | str = "cpu",
         backend: str = "auto",
     ) -> None:
-        self.width, self.metric, self.normalise = width, metric, normalise
+        self.width, self.metric, self.normalise = operator.index(width), metric, normalise
         self.origin, self.device, self.backend = origin or Origin(), torch.device(device), backend
         self._segments = [self._segment(torch.empty(0, width), as_ids([]))]
-        self._next_id = 0
+        self._next_id: int | None = 0  # None in a share, as the other shares would count alike
+        self.note = ""  # any text, which is saved with it
 
     @classmethod
     def from_codes(cls, codes: Any, metric: str = "l1", ids: Any = None, **options: Any) -> "Index":
@@ -61,10 +63,8 @@ class Index:
     def from_embeddings(
         cls, embeddings: Any, autoencoder: SparseAutoencoder, ids: Any = None, **options: Any
     ) -> "Index":
-        options.setdefault("device", autoencoder.threshold.device)
-        index = cls(autoencoder.d_sae, **options)
-        index._add(index._encode(embeddings, autoencoder), ids, autoencoder.origin)
-        return index
+        with torch.no_grad():
+            return cls.from_codes(autoencoder.encode_rows(embeddings), ids=ids, **options)
 
     def __len__(self) -> int:
         return sum(len(table) for table, _ in self._segments)
@@ -97,7 +97,7 @@ class Index:
     def codes(self, ids: Any) -> Tensor:
         """The stored rows of those ids, as a dense matrix."""
         wanted = as_ids(ids)
-        found = torch.empty(len(wanted), self.width, device=self.device)
+        found = torch.empty(len(wanted), self.width, dtype=torch.float32, device=self.device)
         for (table, _), places in zip(self._segments, self._places(wanted), strict=True):
             rows = torch.from_numpy(places).to(self.device)
             found[rows >= 0] = table.rows[rows[rows >= 0]].to_dense()
@@ -115,7 +115,8 @@ class Index:
         self, embeddings: Any, autoencoder: SparseAutoencoder, k: int = 10, farthest: bool = False
     ) -> tuple[Tensor, Any]:
         """Encode and search, with no dense codes in between."""
-        return self.search(self._encode(embeddings, autoencoder), k, farthest)
+        with torch.no_grad():
+            return self.search(autoencoder.encode_rows(embeddings), k, farthest)
 
     def within(self, queries: Any, radius: float) -> Matches:
         """Every match at a distance of at most `radius`: its query's number, distance and id."""
@@ -144,7 +145,7 @@ class Index:
             {"names": pack_names(ids.values)} if ids.are_names else {"ids": as_result(ids.values)}
         )
         header = {"width": self.width, "metric": self.metric, "normalise": self.normalise}
-        header |= vars(self.origin) | {"next_id": self._next_id}
+        header |= vars(self.origin) | {"next_id": self._next_id, "note": self.note}
         write_tensors(Path(path), tensors, KIND, FORMAT_VERSION, header)
 
     @classmethod
@@ -157,6 +158,8 @@ class Index:
     ) -> "Index":
         """On the CPU, the rows are a memory map of the file. `share` (i, n) takes the i-th of n
         ranges of them, and reads no others."""
+        if not 0 <= share[0] < share[1]:
+            raise ValueError(f"share must be (i, n) with 0 <= i < n, got {share}")
         tensors, header = read_tensors(Path(path), KIND, FORMAT_VERSION, "an index")
         try:
             origin = Origin(header["encoder"], header["autoencoder"])
@@ -171,7 +174,8 @@ class Index:
             if share[1] > 1:
                 some = slice(share[0] * len(ids) // share[1], (share[0] + 1) * len(ids) // share[1])
                 rows, ids = rows[some], Ids(ids.values[some])
-            index._segments, index._next_id = [index._segment(rows, ids)], header["next_id"]
+            index._segments, index.note = [index._segment(rows, ids)], header["note"]
+            index._next_id = header["next_id"] if share[1] == 1 else None
         except (KeyError, ValueError) as error:
             raise ValueError(f"cannot open the index {path}: {error}") from error
         return index
@@ -197,7 +201,11 @@ class Index:
 
     def _add(self, rows: Matrix, given: Any, origin: Origin) -> None:
         self.origin.check(origin)
-        ids = as_ids(np.arange(len(rows)) + self._next_id if given is None else given)
+        if given is None:
+            if self._next_id is None or self._next_id + len(rows) >= 2**63:
+                raise ValueError("this index cannot number new rows; pass their ids")
+            given = np.arange(len(rows)) + self._next_id
+        ids = as_ids(given)
         segments = [segment for segment in self._segments if len(segment[1])]
         ids.check_new([own for _, own in segments])
         table, _ = segment = self._segment(self._scaled(rows, "codes"), ids)
@@ -207,7 +215,7 @@ class Index:
         while len(segments) > 1 and 2 * len(segments[-1][1]) >= len(segments[-2][1]):
             segments[-2:] = [self._merged(segments[-2:])]
         self._segments, self.origin = segments, self.origin.filled_from(origin)
-        if len(ids) and not ids.are_names:
+        if len(ids) and not ids.are_names and self._next_id is not None:
             self._next_id = max(self._next_id, int(ids.values.max()) + 1)
 
     def _places(self, wanted: Ids) -> list[np.ndarray]:
@@ -216,11 +224,6 @@ class Index:
         if len(missing := wanted.values[np.max(places, axis=0) < 0]):
             raise ValueError(f"the index has no id {missing.tolist()[0]!r}")
         return places
-
-    def _encode(self, embeddings: Any, autoencoder: SparseAutoencoder) -> SparseRows:
-        self.origin.check(autoencoder.origin)
-        with torch.no_grad():
-            return autoencoder.encode_rows(embeddings)
 
     def _queries(self, queries: Any) -> Matrix:
         self.origin.check(origin_of(queries))
@@ -231,5 +234,4 @@ class Index:
             raise ValueError(
                 f"the {name} have the width {rows.shape[1]}, and the index {self.width}"
             )
-        check_values(stored_values(rows), name)
-        return with_unit_sums(rows) if self.normalise else rows
+        return with_unit_sums(checked(rows, name)) if self.normalise else rows

@@ -5,6 +5,7 @@ New embeddings go to small journal files beside it, so a killed run loses second
 
 import glob
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,14 +18,16 @@ from rich.progress import Progress
 from torch import Tensor
 
 from gevit.cli.common import printable
-from gevit.data.images import image_paths
+from gevit.data.images import SUFFIXES, image_paths
 from gevit.files import holds, locked, remove_partial
 from sae.embeddings import KIND, Embeddings, read_embeddings
+from sae.layout import PLOTS_FILE
 
 if TYPE_CHECKING:
     from sae.encoders import Encoder
 
 JOURNAL_SECONDS = 10
+UNREAD_SUFFIXES = {".heic", ".heif"}  # listed, so that each is reported
 File = tuple[str, int, int]  # its name, size and time
 
 
@@ -50,13 +53,18 @@ def embed_folder(folder: Path, path: Path, encoder: "Encoder", progress: Progres
         earlier = saved_embeddings(path)
         for part in earlier:
             _check_fits(part, path, folder, encoder)
-        photos = image_paths(folder)
-        files = [_describe(photo, folder) for photo in photos]
+        own = path.resolve().parent / PLOTS_FILE  # if the index lies among the photos
+        photos = image_paths(folder, SUFFIXES | UNREAD_SUFFIXES)
+        files = [_describe(photo, folder) for photo in photos if photo != own]
         known = {file: row for part in earlier for file, row in _rows_by_file(part)}
-        wanted = [file for file in files if file not in known]
-        is_whole = path.exists() and len(earlier) == 1 and earlier[0].folder == folder
-        if is_whole and not wanted and len(known) == len(files):
+        place = folder, encoder.spec.name
+        is_whole = path.exists() and [
+            (p.folder, p.encoder and p.encoder.name) for p in earlier
+        ] == [place]
+        if is_whole and known.keys() == set(files):
             return Update(earlier[0], 0, 0, 0)
+        gone = _follow_moves(known, files, folder)
+        wanted = [file for file in files if file not in known]
 
         def gathered(rows: dict[File, Tensor]) -> Embeddings:
             stamps = torch.tensor([file[1:] for file in rows])
@@ -75,8 +83,24 @@ def embed_folder(folder: Path, path: Path, encoder: "Encoder", progress: Progres
         for part_path in _journal(path):
             part_path.unlink()
         remove_partial(path.parent, glob.escape(path.name))
-    removed = len({file[0] for file in known} - {file[0] for file in files})
-    return Update(embeddings, embedded, removed, len(wanted) - embedded)
+    return Update(embeddings, embedded, gone, len(wanted) - embedded)
+
+
+def _follow_moves(known: dict[File, Tensor], files: list[File], folder: Path) -> int:
+    """A file that turns up in another folder keeps its embedding. Returns how many are gone."""
+    names = {file[0] for file in files}
+    missing = [file for file in known if file[0] not in names]
+    for parent in {folder / place for file in missing for place in Path(file[0]).parents}:
+        if parent.is_symlink() and not parent.exists():
+            raise FileNotFoundError(
+                f"the link {parent} is broken; mend it, or remove it to forget its photos"
+            )
+    looks = Counter((Path(file[0]).name, *file[1:]) for file in missing)
+    rows = {(Path(file[0]).name, *file[1:]): known[file] for file in missing}
+    for file in files if missing else []:
+        if file not in known and looks[look := (Path(file[0]).name, *file[1:])] == 1:
+            known[file], looks[look] = rows[look], 0
+    return looks.total()
 
 
 def _journal(path: Path) -> list[Path]:
@@ -91,11 +115,15 @@ def _check_fits(part: Embeddings, path: Path, folder: Path, encoder: "Encoder") 
             f"{path} holds embeddings by {part.encoder or 'an unknown encoder'}, "
             f"not {encoder.spec}; choose another --out"
         )
-    moved = (
-        part.folder and not part.folder.exists() and any((folder / n).exists() for n in part.labels)
-    )
-    if part.folder != folder and not moved:
+    if part.folder != folder and not _has_moved(part, folder):
         raise ValueError(f"{path} holds the photos of {part.folder}; choose another --out")
+
+
+def _has_moved(part: Embeddings, folder: Path) -> bool:
+    """Whether its own folder is gone, and most of its files are in this one."""
+    files = [(folder / file[0], file[1]) for file, _ in _rows_by_file(part)]
+    here = sum(path.is_file() and path.stat().st_size == size for path, size in files)
+    return not (part.folder and part.folder.exists()) and 2 * here > len(files)
 
 
 def _describe(photo: Path, folder: Path) -> File:

@@ -73,7 +73,7 @@ def plot_evaluation(evaluation: Evaluation) -> Figure:
     left.plot(curve.recall, curve.precision, drawstyle="steps-pre")
     left.set(xlabel="Recall", ylabel="Precision", xlim=(0, 1.02), ylim=(0, 1.02))
     left.set_title(f"Micro-AP {metrics.micro_ap(*pooled):.4f}")
-    edges = np.histogram_bin_edges(scores, 50)
+    edges = np.linspace(scores.min() - 1e-6, scores.max() + 1e-6, 51)
     for label, chosen in ("Wrong pairs", scores[~correct]), ("Right pairs", scores[correct]):
         right.stairs(np.histogram(chosen, edges)[0], edges, fill=True, alpha=0.6, label=label)
     right.set(xlabel="Score", ylabel="Pairs", yscale="log", title="Scores")

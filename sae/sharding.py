@@ -39,7 +39,9 @@ class ShardedIndex:
     ) -> "ShardedIndex":
         """Each rank keeps its share of one saved index."""
         share = dist.get_rank(group), dist.get_world_size(group)
-        return cls(Index.load(path, device, share=share), group)
+        loaded: list[Index] = []
+        _from_all_ranks(lambda: loaded.append(Index.load(path, device, share=share)), group)
+        return cls(loaded[0], group)
 
     def search(self, queries: Any, k: int = 10, farthest: bool = False) -> tuple[Tensor, Any]:
         return best_of(self._gather(lambda: self.local.search(queries, k, farthest)), k, farthest)
@@ -48,14 +50,19 @@ class ShardedIndex:
         return merge_matches(self._gather(lambda: self.local.within(queries, radius)))
 
     def _gather(self, work: Callable[[], Any]) -> list[Any]:
-        """Every rank's result. One's refusal is raised on all, so that none is left waiting."""
-        try:
-            result = tree_map_only(Tensor, Tensor.cpu, work())
-        except ValueError as error:
-            result = error
-        results: list[Any] = [None] * dist.get_world_size(self.group)
-        dist.all_gather_object(results, result, self.group)
-        for result in results:
-            if isinstance(result, ValueError):
-                raise result
+        results = _from_all_ranks(lambda: tree_map_only(Tensor, Tensor.cpu, work()), self.group)
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.local.device), results)
+
+
+def _from_all_ranks(work: Callable[[], Any], group: dist.ProcessGroup | None) -> list[Any]:
+    """One rank's failure is raised on all, so that none is left waiting."""
+    try:
+        result = work()
+    except Exception as error:
+        result = error
+    results: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(results, result, group)
+    for result in results:
+        if isinstance(result, Exception):
+            raise result
+    return results

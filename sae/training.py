@@ -12,8 +12,7 @@ from torch import Tensor
 from gevit_kernels.sizes import ceil_div
 from sae.autoencoder import SparseAutoencoder
 from sae.batches import Stream
-from sae.codes import as_matrix
-from sae.embeddings import Embeddings
+from sae.embeddings import as_embeddings
 from sae.whitening import Whitening
 
 WHITENING_ROWS = 2**14
@@ -40,7 +39,8 @@ class Quality:
 def measure(model: SparseAutoencoder, x: Tensor) -> Quality:
     codes = model.encode_rows(x)
     error = (model.decode(codes).to(x.device) - x).square().sum()
-    unexplained = float(error / (x - x.mean(0)).square().sum())
+    mean = x.mean(0) if len(x) > 1 else model.decoder_bias.to(x.device)
+    unexplained = float(error / (x - mean).square().sum())
     dead_share = 1 - len(codes.columns.unique()) / model.d_sae
     return Quality(unexplained, len(codes.values) / len(x), dead_share, len(x))
 
@@ -116,13 +116,19 @@ def train(
     """A trained autoencoder on the CPU, and its quality on rows that it did not see.
 
     `embeddings` is a matrix, a memory map or `Embeddings`. What is left out is chosen from their
-    number. `whiten` is the power of a `Whitening`, after which the decoder's vectors are of unit
-    length. `on_step` is given the steps done and their total.
+    number. `whiten` is the power of a `Whitening`; the decoder's vectors then have unit length
+    only in the whitened space. `on_step` is given the steps done and their total.
     """
-    if not isinstance(embeddings, Embeddings):
-        embeddings = Embeddings(
-            embeddings if hasattr(embeddings, "shape") else as_matrix(embeddings)
-        )
+    embeddings = as_embeddings(embeddings)
+    given = {
+        "d_sae": d_sae,
+        "steps": steps,
+        "batch_size": batch_size,
+        "learning_rate": learning_rate,
+    }
+    for name, value in given.items():
+        if value is not None and not value > 0:
+            raise ValueError(f"{name} must be positive, got {value}")
     if kind == "jumprelu":
         raise ValueError("a JumpReLU autoencoder is trained as the kind 'batchtopk'")
     generator = torch.Generator().manual_seed(seed)
@@ -158,6 +164,7 @@ def train(
         whitening.fold_into(model)
     quality = measure(model.eval(), stream.held_out())
     model.zero_grad()
+    model.recipe = {"k": model.k, "whiten": float(whiten), "steps": int(steps), "seed": seed}
     return model.cpu(), quality
 
 

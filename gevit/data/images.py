@@ -62,7 +62,7 @@ def on_threads(function: Callable[[Path], Result], paths: Sequence[Path]) -> lis
         return list(pool.map(function, paths))
 
 
-def image_paths(folder: Path) -> list[Path]:
+def image_paths(folder: Path, suffixes: set[str] = SUFFIXES) -> list[Path]:
     """At any depth, in a fixed order, and each once however many links lead to it."""
     paths: list[Path] = []
     seen = {str(place) for place in (folder.resolve(), *folder.resolve().parents)}
@@ -81,12 +81,12 @@ def image_paths(folder: Path) -> list[Path]:
             seen.add(real)
             if entry.is_dir():
                 visit(parent / entry.name, real)
-            elif is_image(entry.name):
+            elif is_image(entry.name, suffixes):
                 paths.append(parent / entry.name)
 
     visit(folder, str(folder.resolve()))
     return sorted(paths)
 
 
-def is_image(name: str) -> bool:
-    return not is_stray(name) and Path(name).suffix.lower() in SUFFIXES
+def is_image(name: str, suffixes: set[str] = SUFFIXES) -> bool:
+    return not is_stray(name) and Path(name).suffix.lower() in suffixes

@@ -44,6 +44,6 @@ def as_text(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def save_figure(figure: Figure, path: Path, **options: Any) -> None:
     with atomic_file(path) as file:
-        figure.savefig(file, format=path.suffix.removeprefix("."), dpi=120)
+        figure.savefig(file, format=path.suffix.removeprefix("."), dpi=120, **options)

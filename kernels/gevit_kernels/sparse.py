@@ -48,7 +48,8 @@ class SparseRows:
         if isinstance(matrix, SparseRows):
             return matrix
         count, width = matrix.shape
-        if matrix.layout == torch.strided:
+        if matrix.dense_dim():
+            matrix = matrix.to_dense()
             rows, columns = matrix.nonzero(as_tuple=True)
             values = matrix[rows, columns]
         else:
@@ -168,3 +169,21 @@ Matrix = Tensor | SparseRows
 
 def stored_values(matrix: Matrix) -> Tensor:
     return matrix.values if isinstance(matrix, SparseRows) else matrix
+
+
+def checked(matrix: Matrix, name: str) -> Matrix:
+    """As contiguous float32, without gradients, and safe to give to a kernel."""
+    if len(matrix.shape) != 2:
+        raise ValueError(f"the {name} must have the shape [count, width], got {list(matrix.shape)}")
+    column_dtype(matrix.shape[1])
+    if isinstance(matrix, Tensor) and matrix.layout != torch.strided:
+        matrix = SparseRows.of(matrix.detach())
+    if (values := stored_values(matrix).detach()).is_complex():
+        raise ValueError(f"the {name} must be real, not of the dtype {values.dtype}")
+    check_values(values := values.float().contiguous(), name)
+    if isinstance(matrix, Tensor):
+        return values
+    matrix.check()
+    return SparseRows(
+        matrix.offsets.contiguous(), matrix.columns.contiguous(), values, matrix.width
+    )

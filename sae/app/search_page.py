@@ -14,7 +14,8 @@ from torch import Tensor
 
 from gevit.cli.common import printable
 from gevit.data.decoding import read_image
-from sae.collection import EVALUATION_FOLDER, Collection, Hit, reasons
+from sae.collection import Collection, Hit, reasons
+from sae.layout import METRICS_FILE, PLOTS_FILE
 from sae.pictures import thumbnail
 
 MOST_OPTIONS = 200  # in a list to pick from
@@ -123,19 +124,24 @@ def concepts_view() -> None:
 
 
 def evaluation_view() -> None:
-    results = folder / EVALUATION_FOLDER
-    if not (results / "plots.png").exists():
+    if not (folder / PLOTS_FILE).exists():
         st.info("Run `sae evaluate --queries QUERIES --truth TRUTH.csv` to see its plots here.")
         return
-    st.image((results / "plots.png").read_bytes())
-    figures = json.loads((results / "metrics.json").read_bytes())
+    figures = json.loads((folder / METRICS_FILE).read_bytes())
+    settings = figures.pop("settings")
+    if settings.pop("index", collection.index.note) != collection.index.note:
+        st.warning("The index has changed since this evaluation.")
+    st.text(printable("\n".join(f"{name}: {value}" for name, value in settings.items())))
+    st.image((folder / PLOTS_FILE).read_bytes())
     st.dataframe([{"Metric": name, "Value": value} for name, value in figures.items()], width=500)
 
 
 st.set_page_config(page_title="Image search", layout="wide")
 folder = Path(sys.argv[1])
 written = [
-    p.stat().st_mtime_ns for start in ("index.*", "concepts-*") for p in sorted(folder.glob(start))
+    p.stat().st_mtime_ns
+    for start in ("embeddings.*", "index.*", "concepts-*")
+    for p in sorted(folder.glob(start))
 ]
 views = {"Search": search_view, "Concepts": concepts_view, "Evaluation": evaluation_view}
 try:

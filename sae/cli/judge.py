@@ -1,13 +1,15 @@
 """`sae evaluate`"""
 
 import hashlib
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from gevit.cli.common import console, print_table, printable, unset
-from sae.cli.options import DEFAULT_FOLDER, Count, IndexFolder, Metric, progress_bars
+from sae.cli.options import DEFAULT_FOLDER, METRIC_HELP, Count, IndexFolder, progress_bars
+from sae.layout import EVALUATION_FOLDER, METRICS_FILE, PLOTS_FILE, PREDICTIONS_FILE
 
 if TYPE_CHECKING:
     from sae.evaluation import Evaluation
@@ -33,7 +35,7 @@ def evaluate(
             help="Instead of --truth, for predictions with a column `correct`: all true pairs.",
         ),
     ] = None,
-    metric: Metric = "l1",
+    metric: Annotated[str, Option(help=METRIC_HELP)] = "l1",
     k: Count = 10,
     threshold: Annotated[
         float | None, Option(help="Also give precision and recall from this score up.")
@@ -49,20 +51,31 @@ def evaluate(
         raise ValueError("give --truth; or --positives, for --predictions with a column `correct`")
     from gevit.files import write_json
     from gevit.plots.canvas import save_figure
-    from sae.collection import EVALUATION_FOLDER
     from sae.pictures import plot_evaluation
 
     out = out or (index if queries else Path()) / EVALUATION_FOLDER
+    files = [out / file.name for file in (METRICS_FILE, PLOTS_FILE, PREDICTIONS_FILE)]
+    is_ours = files[0].exists() and "micro_ap" in json.loads(files[0].read_bytes())
+    if not is_ours and (taken := [file for file in files[: 3 if queries else 2] if file.exists()]):
+        raise FileExistsError(f"{taken[0]} is not from an earlier evaluation; choose another --out")
+    settings: dict[str, Any] = {
+        "truth": truth,
+        "queries": queries,
+        "predictions": predictions,
+        "background": background,
+    }
     if predictions:
         evaluation = _from_file(predictions, truth, positives)
     else:
         assert truth
         assert queries
-        evaluation = _from_search(index, queries, truth, background, metric, k)
-        evaluation.predictions.save(out / "predictions.csv")
+        evaluation, edition = _from_search(index, queries, truth, background, metric, k)
+        settings |= {"metric": metric, "k": k, "index": edition}
     figures = evaluation.summary(k, threshold)
-    write_json(out / "metrics.json", figures)
-    save_figure(plot_evaluation(evaluation), out / "plots.png")
+    write_json(files[0], figures | {"settings": {n: str(v) for n, v in settings.items() if v}})
+    save_figure(plot_evaluation(evaluation), files[1])
+    if queries:
+        evaluation.predictions.save(files[2])
     print_table(
         ["Metric", "Value"], ((n, "none" if v is None else f"{v:.6f}") for n, v in figures.items())
     )
@@ -75,8 +88,16 @@ def _from_file(path: Path, truth: Path | None, positives: int | None) -> "Evalua
 
     predicted = read_predictions(path)
     if truth:
-        queries, references = map(Names, zip(*predicted.scores, strict=True))
-        return Evaluation(predicted, read_truth(truth, queries, references, are_all=False))
+        queries, references = (
+            Names(ids, are_all=False) for ids in zip(*predicted.scores, strict=True)
+        )
+        pairs = read_truth(truth, queries, references)
+        if strays := sorted(pair for pair in pairs if pair[0] not in queries.exact):
+            doubt = f"{len(strays):,} true pairs, such as {strays[0]}, have no predicted query"
+            console(errors=True).print(printable(f"Warning: {doubt}. They count as missed."))
+        if not any(reference in references.exact for _, reference in pairs):
+            console(errors=True).print("Warning: no true reference is among the predicted ones.")
+        return Evaluation(predicted, pairs)
     if predicted.marked_correct is None:
         raise ValueError(f"{path} has no column `correct`; give --truth")
     return Evaluation(predicted, predicted.marked_correct, positives)
@@ -84,7 +105,7 @@ def _from_file(path: Path, truth: Path | None, positives: int | None) -> "Evalua
 
 def _from_search(
     folder: Path, queries: Path, truth: Path, background: Path | None, metric: str, k: int
-) -> "Evaluation":
+) -> tuple["Evaluation", str]:
     from gevit.data.images import image_paths
     from sae.challenge import Names, read_truth
     from sae.collection import Collection
@@ -103,7 +124,7 @@ def _from_search(
                 embeddings = embed_folder(source, cache, collection.encoder, progress).embeddings
         else:
             embeddings = read_embeddings(source)
-        collection.index.origin.check(embeddings.origin)
+        collection.embeddings.origin.check(embeddings.origin)
         codes = collection.autoencoder.encode_rows(embeddings) if metric == "l1" else embeddings[:]
         return codes, embeddings.labels
 
@@ -112,6 +133,11 @@ def _from_search(
         names = [path.relative_to(queries).as_posix() for path in image_paths(queries)]
     else:
         names = list(read_embeddings(queries).labels)
-    pairs = read_truth(truth, Names(names), Names(collection.names), are_all=True)
+    pairs = read_truth(truth, Names(names), Names(collection.names))
     others = codes_of(background)[0] if background else None
-    return Evaluation(predict(index, *codes_of(queries), k, others), pairs)
+    # A query that is itself in the index is not its own match, unless the truth says so.
+    home = queries.resolve() if queries.is_dir() else read_embeddings(queries).folder
+    stored = {collection.path_of(name): name for name in collection.names}
+    selves = {(name, stored[home / name]) for name in names if home and home / name in stored}
+    predicted = predict(index, *codes_of(queries), k, others, without=selves - pairs)
+    return Evaluation(predicted, pairs), collection.index.note

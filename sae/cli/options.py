@@ -10,9 +10,9 @@ from gevit.cli.common import console
 
 DEFAULT_FOLDER = Path("sae-index")
 IndexFolder = Annotated[Path, Option(help="The folder that `sae index` made.")]
-Metric = Annotated[str, Option(help="l1 on the codes, or cosine on the embeddings.")]
+METRIC_HELP = "l1 on the codes, or cosine on the embeddings."
 Count = Annotated[int, Option("-k", "--k", min=1, help="Results for each query.")]
-Sheet = Annotated[Path | None, Option(help="Draw a contact sheet, as .png, .jpg or .pdf.")]
+Sheet = Annotated[Path | None, Option(help="Draw a contact sheet, as a .png.")]
 
 
 def progress_bars() -> Progress:

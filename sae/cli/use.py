@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from gevit.cli.common import console, print_table, printable
-from sae.cli.options import DEFAULT_FOLDER, Count, IndexFolder, Metric, Sheet, progress_bars
+from gevit.cli.common import console, print_table, printable, unset
+from sae.cli.options import DEFAULT_FOLDER, METRIC_HELP, Count, IndexFolder, Sheet, progress_bars
 
 if TYPE_CHECKING:
     from sae.collection import Collection
 
 DUPLICATE_RADIUS = 0.6
+TABLED_PAIRS = 2000
+SHEET_MARK = {"Software": "sae"}
 LISTED_CONCEPTS, EXAMPLES = 12, 6
 
 
@@ -28,7 +30,7 @@ def search(
     ] = DUPLICATE_RADIUS,
     index: IndexFolder = DEFAULT_FOLDER,
     k: Count = 10,
-    metric: Metric = "l1",
+    metric: Annotated[str | None, unset(METRIC_HELP, "l1")] = None,
     farthest: Annotated[bool, Option("--farthest", help="The least similar.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every concept.")] = False,
     sheet: Sheet = None,
@@ -36,8 +38,11 @@ def search(
     """Find similar images, with the concepts that they share and those that set them apart."""
     if (image is not None) + (text is not None) + duplicates != 1:
         raise ValueError("give one of an image, --text or --duplicates")
+    if metric and image is None:
+        raise ValueError("--metric is for a search by image; text goes by cosine, and copies by L1")
     from sae.collection import Collection, reasons
 
+    _check_sheet(sheet)
     collection = Collection(index)
     if duplicates:
         _list_duplicates(collection, radius, as_json, sheet)
@@ -47,7 +52,7 @@ def search(
     else:
         is_file = Path(image).is_file()
         embedding = collection.embed_image(image) if is_file else collection.embedding_of(image)
-        hits = collection.search(embedding, k, metric, farthest)
+        hits = collection.search(embedding, k, metric or "l1", farthest)
         tiles = [(Path(image) if is_file else collection.path_of(image), "The query")]
     if as_json:
         print(json.dumps([asdict(hit) for hit in hits], indent=1))
@@ -73,6 +78,7 @@ def name(
     from sae import concepts
     from sae.collection import Collection
 
+    _check_sheet(sheet)
     collection = Collection(index)
     is_kept = collection.names_file.exists() and not overwrite
     if vocabulary and csv:
@@ -83,6 +89,11 @@ def name(
         concepts.write_names(
             collection.names_file, concepts.read_names(csv, collection.index.width)
         )
+        if collection.autoencoder.recipe:
+            console(errors=True).print(
+                "Warning: this autoencoder was trained here, so names that were made for another "
+                "mean nothing. SpIRE's need its checkpoint, as `sae index --autoencoder`."
+            )
     elif not is_kept and (vocabulary or collection.reads_text):
         encoder = collection.encoder
         words = (
@@ -125,7 +136,12 @@ def app(
 def _list_duplicates(
     collection: "Collection", radius: float, as_json: bool, sheet: Path | None
 ) -> None:
-    pairs = list(zip(*(part.tolist() for part in collection.index.pairs(radius)), strict=True))
+    found = collection.index.pairs(radius)
+    pairs = list(
+        zip(*(part[: None if as_json else TABLED_PAIRS].tolist() for part in found), strict=True)
+    )
+    if len(pairs) < len(found[0]):
+        console(errors=True).print(f"The nearest of {len(found[0]):,} pairs; --json lists all")
     if as_json:
         print(
             json.dumps(
@@ -141,10 +157,22 @@ def _list_duplicates(
         _draw(sheet, "Near copies, in pairs", tiles)
 
 
+def _check_sheet(sheet: Path | None) -> None:
+    """A slip must not replace a photo."""
+    from PIL import Image
+
+    if sheet and sheet.suffix != ".png":
+        raise ValueError(f"the name of a sheet must end in .png, unlike {sheet}")
+    if sheet and sheet.exists():
+        with Image.open(sheet) as image:
+            if not SHEET_MARK.items() <= image.info.items():
+                raise FileExistsError(f"{sheet} exists, and is not an earlier sheet")
+
+
 def _draw(sheet: Path | None, title: str, tiles: Any) -> None:
     if sheet:
         from gevit.plots.canvas import save_figure
         from sae.pictures import contact_sheet
 
-        save_figure(contact_sheet(title, tiles, EXAMPLES), sheet)
+        save_figure(contact_sheet(title, tiles, EXAMPLES), sheet, metadata=SHEET_MARK)
         console(errors=True).print(f"Wrote {printable(str(sheet))}")

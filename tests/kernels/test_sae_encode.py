@@ -103,6 +103,11 @@ def test_bad_inputs_are_named(inputs, message):
         sparse_encode(inputs, torch.randn(9, 4), torch.randn(9), k=2)
 
 
+def test_a_bad_weight_is_named():
+    with pytest.raises(ValueError, match="weights hold NaN"):
+        sparse_encode(torch.randn(5, 4), torch.randn(99, 4).log(), torch.randn(99), k=2)
+
+
 def test_sparse_rows_behave_as_their_matrix():
     dense = torch.randn(12, 9).relu() * (torch.rand(12, 1) < 0.7)
     rows, picked = SparseRows.of(dense.to_sparse()), torch.tensor([7, 0, 7, 11])

@@ -45,6 +45,13 @@ def test_training_finds_planted_directions(kind, scale, tmp_path):
         assert torch.equal(loaded(x * scale)[0], model(x * scale)[0])
 
 
+def test_whitening_is_folded_into_the_weights():
+    x = planted()[0] * torch.logspace(-1, 1, 32)
+    assert (
+        train(x, 48, k=3, steps=400, learning_rate=0.01, whiten=0.5)[1].unexplained_variance < 0.1
+    )
+
+
 def test_the_same_seed_trains_the_same_model():
     x = planted(100)[0]
     first, second, other = (train(x, 48, k=3, steps=9, seed=seed)[0] for seed in (1, 1, 2))

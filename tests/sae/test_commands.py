@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -107,6 +108,39 @@ def test_a_second_run_embeds_what_changed_and_a_killed_one_goes_on(
     for arguments in ["other"], ["moved", "--invariant", "C4"]:
         assert "choose another --out" in sae("index", *arguments, fails=True).output
     assert Collection().names == after.names
+
+
+def test_an_index_survives_slips(indexed, tiny_clip, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(indexed / "photos", "drive")
+    shutil.copytree(tiny_clip, "encoder")
+    sae("index", "drive", "--encoder", "encoder", "-k", 4)
+    for old, new in ("drive/album0", "drive/renamed"), ("encoder", "encoder2"):
+        Path(old).rename(new)
+    assert "0 embedded, 0 removed" in sae("index", "drive", "--encoder", "encoder2", "-k", 4).output
+
+    draw_photo(tmp_path / "drive/album1/1.png", 2)
+    assert (
+        "invariant" in sae("index", "drive", "--autoencoder", indexed / "index", fails=True).output
+    )
+    hits = json.loads(sae("search", "drive/renamed/2.png", "--json", "-k", 2).stdout)
+    assert {hit["name"] for hit in hits} == {"album1/1.png", "renamed/2.png"}
+    assert (
+        "not an earlier sheet"
+        in sae("search", "album1/1.png", "--sheet", "drive/album1/3.png", fails=True).output
+    )
+
+    Path("truth.csv").write_text("album1/1,renamed/2\n")
+    sae("evaluate", "--queries", "drive", "--truth", "truth.csv")
+    assert json.loads(Path("sae-index/evaluation/metrics.json").read_text())["precision_at_1"] == 1
+
+    Path("drive/album1").rename("away")
+    Path("drive/album1").symlink_to("nowhere")
+    assert "is broken" in sae("index", "drive", fails=True).output
+    Path("drive").rename("unplugged")
+    draw_photo(tmp_path / "other/album1/3.png", 3)
+    assert "choose another --out" in sae("index", "other", fails=True).output
+    assert len(Collection().names) == 31
 
 
 def test_the_separate_steps_and_embeddings_from_elsewhere(

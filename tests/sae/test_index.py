@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 from gevit_kernels import SparseRows
 from sae import Index, ShardedIndex, SparseAutoencoder
+from sae.embeddings import Embeddings
+from sae.encoder_spec import EncoderSpec
 from tests.helpers import ROOT, SHARED, needs_shared
 
 
@@ -121,7 +123,16 @@ def test_codes_of_another_autoencoder_are_refused(tmp_path):
     assert ids[:, 0].tolist() == list(range(9))
     for use in index.add, index.search, lambda _: index.search_embeddings(x, other):
         with pytest.raises(ValueError, match=f"autoencoder {ours.fingerprint}"):
-            use(other.encode(x))
+            use(other.encode(x).detach())
+
+
+def test_embeddings_of_another_encoder_are_refused():
+    model, x = SparseAutoencoder(8, 64, k=np.int64(4)), torch.randn(9, 8)
+    first, second = (
+        Embeddings(x, encoder=EncoderSpec("clip", "clip", side, None, "")) for side in (32, 64)
+    )
+    with pytest.raises(ValueError, match="at 64 pixels"):
+        Index.from_embeddings(first, model).search_embeddings(second, model, np.int64(1))
 
 
 def test_a_full_disk_leaves_the_last_index(tmp_path, monkeypatch):

@@ -81,9 +81,16 @@ def test_spires_concept_names():
 
 def truth_of(text, folder, are_all=True):
     (folder / "truth.csv").write_text(text, "utf-8", newline="")
-    return read_truth(
-        folder / "truth.csv", Names(["Q1", "Q2", "Q3"]), Names(["R1.jpg", "R,3.jpg"]), are_all
-    )
+    names = Names(["Q1", "Q2", "Q3"], are_all), Names(["R1.jpg", "R,3.jpg"], are_all)
+    return read_truth(folder / "truth.csv", *names)
+
+
+def test_an_id_finds_its_name_only_where_that_is_sure():
+    names = ["a/007.png", "a/cafe\u0301.png", "a/1.png", "b/1.png"]
+    assert [Names(names).find(id_) for id_ in ("7", "A\\Caf\xe9", "b/1")] == [*names[:2], names[3]]
+    assert Names(names, are_all=False).find("007.png") is None
+    with pytest.raises(ValueError, match="could be"):
+        Names(names).find("1.png")
 
 
 @pytest.mark.parametrize("are_all", [True, False])
@@ -119,6 +126,7 @@ def test_predictions(tmp_path):
     for text, message in (
         ("Q1,R1,1\nQ1,R1,2\n", "line 2: the pair Q1, R1 is repeated"),
         ("Q,R,nan", "finite"),
+        ('Q,R,"-1,081"', "thousands"),
     ):
         path.write_text(text)
         with pytest.raises(ValueError, match=message):

@@ -36,7 +36,7 @@ def terms_of(matrix: Matrix, cosine: bool) -> Terms:
     else:
         norm, count = torch.linalg.vector_norm(matrix, 2 if cosine else 1, dim=1), matrix.shape[1]
         base = norm if cosine else matrix.sum(1)
-    rounding = (count + 8) * ROUNDING
+    rounding = (count + torch.full_like(norm, 8)) * ROUNDING
     if not cosine:
         return Terms(base - rounding * norm, -base - rounding * norm, torch.ones_like(norm))
     margin = torch.where(norm < TINY_NORM, 2.0, rounding)

@@ -16,6 +16,7 @@ from gevit_kernels.pages import empty_floats
 from gevit_kernels.sizes import ceil_div
 from gevit_kernels.sparse import Matrix, SparseRows
 
+SPLIT_KEYS = 2**24  # each part has heaps of its own; they come to no more than this
 SPARSE_GROUP = 512  # queries that read a block's postings while they are in the cache
 
 
@@ -44,7 +45,7 @@ class SparseSearcher:
         # Splitting the rows loosens each part's bound, so the queries are shared out first.
         group = min(ceil_div(count, 2 * torch.get_num_threads()), SPARSE_GROUP)
         groups = ceil_div(count, group)
-        parts = _row_parts(groups, self.blocks)
+        parts = _row_parts(groups, self.blocks, count * k)
         heaps = torch.full((count, parts * k), vacant, device="cpu")
         work = self.lists, k, group, parts, farthest, int(self.cosine)
         tensors = cpu_sparse.Tensors(
@@ -67,7 +68,7 @@ class DenseSearcher:
         depth, slack = (coarse_depth(width), coarse_error(width)) if self.cosine else (width, 0)
         vectors, group = plan_panels(count, depth, share=False)
         groups = ceil_div(count, group)
-        parts = _row_parts(groups, ceil_div(len(self.rows), 64 * TILE_ROWS))
+        parts = _row_parts(groups, ceil_div(len(self.rows), 64 * TILE_ROWS), count * k)
         heaps = torch.full((count, parts * k), vacant, device="cpu")
         work = depth, k, group, parts, farthest, vectors, int(self.cosine)
         tensors = cpu_dense.Tensors(
@@ -83,12 +84,12 @@ class DenseSearcher:
         return heaps
 
 
-def _row_parts(groups: int, most: int) -> int:
+def _row_parts(groups: int, most: int, keys: int) -> int:
     """Enough to give every thread the same number of units, where the groups of queries are few."""
     threads = torch.get_num_threads()
     if groups >= 8 * threads:
         return 1
-    return min(threads // math.gcd(groups, threads), most)
+    return min(threads // math.gcd(groups, threads), most, max(SPLIT_KEYS // keys, 1))
 
 
 def all_distances(left: Tensor, right: Tensor) -> Tensor:

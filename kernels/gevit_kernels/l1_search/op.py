@@ -1,6 +1,7 @@
 """The search operator: checks, the choice of path, and dispatch."""
 
 from functools import cached_property
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from gevit_kernels.backends import choose_backend, load_backend
 from gevit_kernels.l1_search import keys, reference
-from gevit_kernels.sparse import Matrix, SparseRows, check_values, column_dtype, stored_values
+from gevit_kernels.sparse import Matrix, SparseRows, checked
 
 METRICS = "l1", "cosine"
 SPARSE_DENSITY = 1 / 8  # above this, dense tiles beat the inverted index
@@ -39,7 +40,7 @@ class SearchTable:
 
     def __init__(self, rows: Matrix, metric: str = "l1", backend: str = "auto") -> None:
         check_metric(metric)
-        rows = _checked(rows, "rows")
+        rows = checked(rows, "rows")
         if len(rows) > MOST_ROWS:
             raise ValueError(f"a table holds up to {MOST_ROWS:,} rows, got {len(rows):,}")
         self.rows = SparseRows.of(rows) if _density(rows) <= SPARSE_DENSITY else rows.to_dense()
@@ -50,10 +51,10 @@ class SearchTable:
 
     def search(self, queries: Matrix, k: int, farthest: bool = False) -> tuple[Tensor, Tensor]:
         """Distances and row numbers, both [queries, min(k, rows)], the best first."""
-        if not isinstance(k, int) or k < 1:
+        if not isinstance(k, Integral) or k < 1:
             raise ValueError(f"k must be a positive integer, got {k!r}")
         vacant = keys.vacant(float("inf"), farthest)
-        return keys.unpack(self._best_keys(self._fitted(queries), k, farthest, vacant))
+        return keys.unpack(self._best_keys(self._fitted(queries), int(k), bool(farthest), vacant))
 
     def within(self, queries: Matrix, radius: float) -> Matches:
         """Every row whose distance is at most `radius`, as a float32."""
@@ -82,7 +83,7 @@ class SearchTable:
         return load_backend("l1_search", self.backend).searcher(self.rows, self.metric == "cosine")
 
     def _fitted(self, queries: Matrix) -> Matrix:
-        queries, width = _checked(queries, "queries"), self.rows.shape[1]
+        queries, width = checked(queries, "queries"), self.rows.shape[1]
         if queries.shape[1] != width:
             raise ValueError(f"the queries have the width {queries.shape[1]}, and the rows {width}")
         queries = queries.to(self.rows.device)
@@ -99,24 +100,6 @@ class SearchTable:
             return torch.empty(len(queries), k, dtype=torch.int64, device=self.rows.device)
         with torch.autocast(self.rows.device.type, enabled=False):
             return keys.best(self._searcher.best_keys(queries, k, farthest, vacant), k)
-
-
-def _checked(matrix: Matrix, name: str) -> Matrix:
-    """As contiguous float32, without gradients."""
-    if len(matrix.shape) != 2:
-        raise ValueError(f"the {name} must have the shape [count, width], got {list(matrix.shape)}")
-    column_dtype(matrix.shape[1])
-    if isinstance(matrix, Tensor) and matrix.layout != torch.strided:
-        matrix = SparseRows.of(matrix.detach())
-    if (values := stored_values(matrix).detach()).is_complex():
-        raise ValueError(f"the {name} must be real, not of the dtype {values.dtype}")
-    check_values(values := values.float().contiguous(), name)
-    if isinstance(matrix, Tensor):
-        return values
-    matrix.check()
-    return SparseRows(
-        matrix.offsets.contiguous(), matrix.columns.contiguous(), values, matrix.width
-    )
 
 
 def _density(matrix: Matrix) -> float:

@@ -1,5 +1,6 @@
 """Sparse encoding and decoding: checks, dispatch and autograd."""
 
+import operator
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from gevit_kernels.sae_encode import reference
 from gevit_kernels.sparse import SparseRows, check_values, column_dtype
 
 CHUNK_FLOATS = 2**23  # the most activations that exist at a time
-BLAS_DENSITY = 1 / 8  # above this, dense products are the faster
+BLAS_DENSITY = 1 / 8  # above this, dense products are the faster, on every back end
 
 
 def sparse_encode(
@@ -36,7 +37,7 @@ def sparse_encode(
         raise ValueError(
             f"the inputs must have the shape [count, width {width}], got {list(inputs.shape)}"
         )
-    if k is not None and (k < 1 or threshold is not None):
+    if k is not None and (operator.index(k) < 1 or threshold is not None):
         raise ValueError(f"k must be positive, and come without a threshold; got k={k}")
     sized = {"bias": (bias, latents), "threshold": (threshold, latents), "centre": (centre, width)}
     for name, (vector, size) in sized.items():
@@ -44,11 +45,16 @@ def sparse_encode(
             raise ValueError(f"{name} must have the shape [{size}], got {list(vector.shape)}")
     dtype = _common_dtype(weight, inputs, *(v for v, _ in sized.values() if v is not None))
     backend = choose_backend(backend, weight.device, dtype)
+    check_values(weight, "weights")
     check_values(bias, "biases")
+    if threshold is not None and threshold.isnan().any():
+        raise ValueError("the thresholds hold NaN")
     centre = weight.new_zeros(width) if centre is None else centre
     floors = torch.zeros_like(bias) if threshold is None else threshold.detach().clamp(min=0)
     tensors = (tensor.to(dtype).contiguous() for tensor in (weight, bias, centre, floors))
-    offsets, columns, values = _Encode.apply(inputs, *tensors, min(k or latents, latents), backend)
+    offsets, columns, values = _Encode.apply(
+        inputs, *tensors, min(int(k or latents), latents), backend
+    )
     return SparseRows(offsets, columns, values, latents)
 
 
