@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from benchmarks.measure import measure
 from benchmarks.workloads import DEVICE
+from gevit.measuring import free_bytes
 from gevit_kernels import SparseRows, pairwise_l1
 from sae import Index, SparseAutoencoder
 from sae.codes import as_matrix
@@ -33,6 +34,11 @@ def run(benchmark, work, implementation, function, count=1, **options):
     benchmark.group = work
     benchmark.extra_info.update(name=work, search=implementation, count=count)
     measure(benchmark, function, **options)
+
+
+def need_room_for_dense(count):
+    if (needed := 4.6 * count * LATENTS) > free_bytes(DEVICE):
+        pytest.skip(f"the dense codes need {needed / 1e9:.0f} GB")
 
 
 @cache
@@ -76,6 +82,7 @@ def searcher(implementation, rows, queries, metric="l1"):
             for m in (queries, rows)
         ]
         return lambda: distances(*pair).argpartition(K)[:, :K]
+    need_room_for_dense(len(rows) * rows.shape[1] / LATENTS)
     if implementation == "torch":
         left, right = (matrix.to(DEVICE).to_dense() for matrix in (queries, rows))
         if metric == "cosine":
@@ -167,6 +174,7 @@ def test_encoding(benchmark, count, implementation):
         SparseAutoencoder(WIDTH, LATENTS).to(DEVICE),
         torch.randn(count, WIDTH, device=DEVICE),
     )
+    need_room_for_dense(count * (implementation == "torch"))
     encode = model.encode if implementation == "ours" else lambda x: eager_top(model, x)
     work = f"Encoding {count:,} rows" if count > 1 else "Encoding one row"
     run(

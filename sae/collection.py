@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gevit_kernels import SparseRows
@@ -140,6 +141,21 @@ class Collection:
         latents = self._by_latent.row_sums().argsort(descending=True, stable=True)[:count]
         uses = zip(latents.tolist(), self._by_latent.lengths[latents].tolist(), strict=True)
         return {latent: images for latent, images in uses if images}
+
+    @torch.no_grad()
+    def concept_directions(self) -> Tensor:
+        """Halfway between each decoder vector and the mean of the images that use it. On a small
+        collection the vector alone keeps much of its random start."""
+        uses, model = self._by_latent, self.autoencoder
+        sums = F.embedding_bag(
+            uses.columns.long(),
+            self.embeddings[:],
+            uses.offsets[:-1],
+            mode="sum",
+            per_sample_weights=uses.values,
+        )
+        centred = sums - uses.row_sums()[:, None] * model.decoder_bias
+        return F.normalize(model.decoder_weight) + F.normalize(centred)
 
     def examples(self, latent: int, count: int) -> dict[str, float]:
         """The images in which a latent is strongest."""

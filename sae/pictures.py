@@ -44,7 +44,7 @@ def contact_sheet(title: str, tiles: Sequence[Tile], columns: int) -> Figure:
         [
             part
             for line in printable(text).splitlines()
-            for part in textwrap.wrap(line, 32, max_lines=2, placeholder="…")
+            for part in textwrap.wrap(line, 30, max_lines=2, placeholder="…")
         ]
         for _, text in tiles
     ]

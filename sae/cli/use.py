@@ -13,7 +13,7 @@ from sae.cli.options import DEFAULT_FOLDER, METRIC_HELP, Count, IndexFolder, She
 if TYPE_CHECKING:
     from sae.collection import Collection
 
-DUPLICATE_RADIUS = 0.6
+DUPLICATE_RADIUS = 0.8
 TABLED_PAIRS = 2000
 SHEET_MARK = {"Software": "sae"}
 LISTED_CONCEPTS, EXAMPLES = 12, 6
@@ -103,7 +103,7 @@ def name(
         )
         with progress_bars() as progress:
             vectors = concepts.embed_words(words, encoder, index, progress)
-        names = concepts.nearest_words(collection.autoencoder.decoder_weight, words, vectors)
+        names = concepts.nearest_words(collection.concept_directions(), words, vectors)
         concepts.write_names(collection.names_file, names)
 
     rows: list[tuple[str, ...]] = []
