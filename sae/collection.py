@@ -1,5 +1,7 @@
 """A folder that `sae index` made, and searches in it that give their reasons."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -193,9 +195,16 @@ class Collection:
 
 
 def reasons(hit: Hit, count: int = 3) -> tuple[str, str]:
-    """The strongest concepts shared, and apart: + if only the hit has one, - if it lacks it."""
-    shared = dict.fromkeys(concept.name for concept in hit.shared)
-    apart = dict.fromkeys(
-        f"{'+' if c.hit else '-'}{c.name}" for c in hit.apart if c.name not in shared
-    )
-    return ", ".join(list(shared)[:count]), ", ".join(list(apart)[:count])
+    """The strongest names shared, and apart: + if only the hit has one, - if it lacks it."""
+    shared = by_name((c.name, min(c.query, c.hit)) for c in hit.shared)
+    apart = by_name((c.name, c.hit - c.query) for c in hit.apart if c.name not in shared)
+    signed = [f"{'+' if change > 0 else '-'}{name}" for name, change in apart.items()]
+    return ", ".join(list(shared)[:count]), ", ".join(signed[:count])
+
+
+def by_name(strengths: Iterable[tuple[str, float]]) -> dict[str, float]:
+    """Latents that have one name count as one concept. The strongest come first."""
+    totals: dict[str, float] = defaultdict(float)
+    for name, strength in strengths:
+        totals[name] += strength
+    return dict(sorted(totals.items(), key=lambda item: -abs(item[1])))

@@ -35,7 +35,10 @@ def test_help_does_not_import_torch(package):
     "page",
     [
         "README.md",
-        *(f"docs/{n}.md" for n in ("layers", "models", "training", "commands", "posthoc")),
+        *(
+            f"docs/{n}.md"
+            for n in ("layers", "models", "training", "commands", "posthoc", "autoencoders")
+        ),
     ],
 )
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gevit.cli.common import printable
 from gevit.data.decoding import read_image
-from sae.collection import Collection, Hit, reasons
+from sae.collection import Collection, Hit, by_name, reasons
 from sae.layout import METRICS_FILE, PLOTS_FILE
 from sae.pictures import thumbnail
 
@@ -89,12 +89,10 @@ def search_view() -> None:
     image, embedding = query
     left, right = st.columns([1, 4])
     left.image(image)
-    strengths, latents = collection.code_of(embedding).sort(descending=True)
-    top = [(n, s) for n, s in zip(latents[:5].tolist(), strengths.tolist(), strict=False) if s]
-    rows = [{"Top concept": collection.concept_name(n), "Latent": n, "Strength": s} for n, s in top]
-    bars = st.column_config.ProgressColumn(
-        format="%.3f", min_value=0, max_value=float(strengths[0]) or 1
-    )
+    code = enumerate(collection.code_of(embedding).tolist())
+    top = by_name((collection.concept_name(latent), share) for latent, share in code if share)
+    rows = [{"Top concept": name, "Strength": share} for name, share in islice(top.items(), 5)]
+    bars = st.column_config.ProgressColumn(format="%.3f", max_value=max(top.values(), default=1))
     right.dataframe(rows, column_config={"Strength": bars})
     for word, farthest in ("Nearest", False), ("Farthest", True):
         for column, label in zip(st.columns(2), ("L1", "cosine"), strict=True):

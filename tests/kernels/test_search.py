@@ -112,6 +112,12 @@ def test_clustered_rows_over_several_blocks(threads, asked):
         torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("metric", ["l1", "cosine"])
+def test_wide_rows_that_lie_close_together(metric):
+    rows = 100 + torch.randn(1, 1100) + 1e-3 * torch.randn(60, 1100)
+    assert_finds_the_best("numba", rows[:20] + 1e-3, rows, metric, 4)
+
+
 def test_columns_that_share_a_list():
     rows = torch.zeros(3, 70_000)
     rows[0, 5], rows[1, 5 + 2**16], rows[2, [5, 5 + 2**16]] = 1, 1, 2

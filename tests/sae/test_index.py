@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gevit_kernels import SparseRows
-from sae import Index, ShardedIndex, SparseAutoencoder
+from sae import Index, ShardedIndex, SparseAutoencoder, train
 from sae.embeddings import Embeddings
 from sae.encoder_spec import EncoderSpec
-from tests.helpers import ROOT, SHARED, needs_shared
+from tests.helpers import ROOT, SHARED, needs_cuda, needs_shared
 
 
 def tied_codes(count, density=0.1, width=24):
@@ -185,6 +185,23 @@ def test_two_ranks_answer_as_one_index(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+@needs_cuda
+@pytest.mark.parametrize("kind", ["topk", "batchtopk", "relu"])
+def test_training_and_search_on_cuda(kind, tmp_path):
+    x = torch.randn(20_000, 8) @ torch.randn(8, 96)
+    model, quality = train(x, 1024, kind, k=8, steps=300, whiten=0.2, device="cuda")
+    assert quality.unexplained_variance < 0.5
+    codes = model.cuda().encode(x)
+    for metric in "l1", "cosine":
+        Index.from_codes(codes, metric).save(tmp_path / "index")
+        queries = codes.to_dense()[:300] * 1.1
+        on_gpu, on_cpu = (
+            Index.load(tmp_path / "index", d).search(queries) for d in ("cuda", "cpu")
+        )
+        torch.testing.assert_close(on_gpu[0].cpu(), on_cpu[0], rtol=2e-7, atol=1e-12)
+        assert (on_gpu[1].cpu() == on_cpu[1]).float().mean() > 0.999
 
 
 @needs_shared

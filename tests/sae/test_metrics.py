@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import average_precision_score, precision_recall_curve
 
 from benchmarks.copies import make_task
 from sae import metrics
@@ -16,18 +15,21 @@ from tests.sae.conftest import draw_photo, sae
 
 @given(st.integers(0, 2**31))
 def test_metrics_agree_with_scikit_learn(seed):
+    sklearn = pytest.importorskip("sklearn.metrics")
     generator = np.random.default_rng(seed)
     scores, correct = generator.random((6, 9)), generator.random((6, 9)) < 0.3
     correct[:, 0] = True
     flat, count = (correct.ravel(), scores.ravel()), correct.sum()
     assert metrics.micro_ap(scores, correct, 2 * count) == pytest.approx(
-        average_precision_score(*flat) / 2
+        sklearn.average_precision_score(*flat) / 2
     )
     hits = np.take_along_axis(correct, np.argsort(-scores), 1)
-    expected = np.mean([average_precision_score(*row) for row in zip(correct, scores, strict=True)])
+    expected = np.mean(
+        [sklearn.average_precision_score(*row) for row in zip(correct, scores, strict=True)]
+    )
     assert metrics.mean_average_precision(hits, hits.sum(1)) == pytest.approx(expected)
 
-    precision, recall, thresholds = precision_recall_curve(flat[0], flat[1].round(1))
+    precision, recall, thresholds = sklearn.precision_recall_curve(flat[0], flat[1].round(1))
     curve = metrics.precision_recall_curve(scores.round(1), correct, count)
     np.testing.assert_allclose(curve, [thresholds[::-1], precision[-2::-1], recall[-2::-1]])
     best, threshold = metrics.recall_at_precision(scores.round(1), correct, count, 0.4)

@@ -126,11 +126,13 @@ def sweep(
     depth: int,
     vectors: int,
     upcoming: Grid,
+    first: int,
+    last: int,
 ) -> None:
-    """Apply `add` over the depth to tile[right row, vector]. Rows past `count` repeat the last.
-    Meanwhile, each step fetches an entry of `upcoming`."""
+    """Apply `add` to tile[right row, vector], over a range of the depth. Rows past `count` repeat
+    the last. Meanwhile, each step fetches an entry of `upcoming`."""
     left = grid(panel, vectors * LANES, LANES)
-    for j in range(depth):
+    for j in range(first, last):
         stay_rolled()
         prefetch(upcoming, j)
         for i in range(TILE_ROWS):

@@ -26,7 +26,8 @@ class Terms(NamedTuple):
         return self.farthest if farthest else self.nearest
 
 
-def terms_of(matrix: Matrix, cosine: bool) -> Terms:
+def terms_of(matrix: Matrix, cosine: bool, chain: int | None = None) -> Terms:
+    """`chain` is the most additions that a dense L1 term passes through, if not the width."""
     count: Tensor | int
     if isinstance(matrix, SparseRows):
         # Entries of opposite signs do not overlap, so sparse rows go by their magnitudes.
@@ -34,8 +35,11 @@ def terms_of(matrix: Matrix, cosine: bool) -> Terms:
         base = matrix.with_values(powers).row_sums()
         norm = base.sqrt() if cosine else base
     else:
-        norm, count = torch.linalg.vector_norm(matrix, 2 if cosine else 1, dim=1), matrix.shape[1]
-        base = norm if cosine else matrix.sum(1)
+        norm, count = (
+            torch.linalg.vector_norm(matrix, 2 if cosine else 1, dim=1),
+            chain or matrix.shape[1],
+        )
+        base = norm if cosine else matrix.sum(1)  # torch sums in short chains too
     rounding = (count + torch.full_like(norm, 8)) * ROUNDING
     if not cosine:
         return Terms(base - rounding * norm, -base - rounding * norm, torch.ones_like(norm))

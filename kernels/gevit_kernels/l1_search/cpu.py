@@ -61,10 +61,16 @@ class SparseSearcher:
 
 class DenseSearcher:
     def __init__(self, rows: Tensor, cosine: bool) -> None:
-        self.rows, self.cosine, self.terms = rows, cosine, terms_of(rows, cosine)
+        width = rows.shape[1]
+        self.chain = None if cosine else min(width, cpu_dense.RUN) + width // cpu_dense.RUN
+        self.rows, self.cosine, self.terms = rows, cosine, terms_of(rows, cosine, self.chain)
 
     def best_keys(self, queries: Tensor, k: int, farthest: bool, vacant: int) -> Tensor:
-        (count, width), ours, theirs = queries.shape, terms_of(queries, self.cosine), self.terms
+        (count, width), ours, theirs = (
+            queries.shape,
+            terms_of(queries, self.cosine, self.chain),
+            self.terms,
+        )
         depth, slack = (coarse_depth(width), coarse_error(width)) if self.cosine else (width, 0)
         vectors, group = plan_panels(count, depth, share=False)
         groups = ceil_div(count, group)

@@ -10,6 +10,7 @@ import numpy as np
 from gevit_kernels.cpu.jit import inline, program, reduction
 from gevit_kernels.cpu.launch import Constant
 from gevit_kernels.cpu.memory import (
+    Grid,
     Pointer,
     advance,
     grid,
@@ -29,6 +30,8 @@ from gevit_kernels.cpu.panels import (
 )
 from gevit_kernels.cpu.vectors import LANES, lane_bits, lowest_bit, splat
 from gevit_kernels.l1_search.cpu_heap import cosine_distance, offer, score_to_beat
+
+RUN = 256
 
 
 class Plan(NamedTuple):
@@ -80,12 +83,24 @@ def search_dense(plan: Plan, t: Tensors, scratch: Pointer, unit: int) -> None:
         if plan.cosine:
             coarsen_tile(coarse, rows, advance(t.scales, start), rest, plan.width, depth)
         for lane in range(0, count, lanes):
-            tile, panel = registers(TILE_ROWS, plan.vectors), advance(panels, lane * depth)
+            panel, bars = advance(panels, lane * depth), grid(advance(scratch, lane), 0, LANES)
+            tile = registers(TILE_ROWS, plan.vectors)
             if plan.cosine:
-                sweep(tile, add_coarse_product, panel, coarse, rest, depth, plan.vectors, upcoming)
+                sweep(
+                    tile,
+                    add_coarse_product,
+                    panel,
+                    coarse,
+                    rest,
+                    depth,
+                    plan.vectors,
+                    upcoming,
+                    0,
+                    depth,
+                )
             else:
-                sweep(tile, add_overlap, panel, rows, rest, depth, plan.vectors, upcoming)
-            bars, any_hopeful = grid(advance(scratch, lane), 0, LANES), 0
+                sum_overlaps(plan, tile, results, panel, rows, rest, upcoming)
+            any_hopeful = 0
             for i in range(TILE_ROWS):
                 for v in range(plan.vectors):
                     total = coarse_cosine(tile[i, v]) if plan.cosine else tile[i, v]
@@ -100,6 +115,24 @@ def search_dense(plan: Plan, t: Tensors, scratch: Pointer, unit: int) -> None:
                     hopeful &= hopeful - 1
                     score(plan, t, first + own, part, start + i)
                     scratch[own] = needed(plan, t, first + own, part)
+
+
+@inline
+def sum_overlaps(
+    plan: Plan, tile: Grid, earlier: Grid, panel: Pointer, rows: Pointer, count: int, upcoming: Grid
+) -> None:
+    """In runs, since the bound on a sum's rounding grows with its longest chain of additions."""
+    for first in range(0, plan.depth, RUN):
+        stay_rolled()
+        last = min(first + RUN, plan.depth)
+        sweep(
+            tile, add_overlap, panel, rows, count, plan.depth, plan.vectors, upcoming, first, last
+        )
+        if plan.depth > RUN:
+            for i in range(TILE_ROWS):
+                for v in range(plan.vectors):
+                    total = tile[i, v] + earlier[i, v] if first else tile[i, v]
+                    earlier[i, v], tile[i, v] = total, total if last == plan.depth else splat(0.0)
 
 
 @inline

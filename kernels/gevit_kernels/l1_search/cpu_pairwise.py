@@ -42,7 +42,7 @@ def all_distances(plan: Plan, t: Tensors, panels: Pointer, unit: int) -> None:
         for lane in range(0, count, 2 * LANES):
             tile = registers(TILE_ROWS, 2)
             panel, upcoming = advance(panels, lane * plan.width), next_tile(left, plan.width, 0)
-            sweep(tile, add_gap, panel, left, rest, plan.width, 2, upcoming)
+            sweep(tile, add_gap, panel, left, rest, plan.width, 2, upcoming, 0, plan.width)
             for i in range(TILE_ROWS):
                 out = advance(t.out, (start + min(i, rest - 1)) * plan.rights + first + lane)
                 for v in range(2):

@@ -110,9 +110,22 @@ def activate(plan: Plan, t: Tensors, out: Grid, coarse: Pointer, first: int, cou
         for lane in range(0, count, lanes):
             tile, panel = registers(TILE_ROWS, plan.vectors), advance(panels, lane * depth)
             if plan.coarse:
-                sweep(tile, add_coarse_product, panel, coarse, rest, depth, plan.vectors, upcoming)
+                sweep(
+                    tile,
+                    add_coarse_product,
+                    panel,
+                    coarse,
+                    rest,
+                    depth,
+                    plan.vectors,
+                    upcoming,
+                    0,
+                    depth,
+                )
             else:
-                sweep(tile, add_product, panel, weights, rest, depth, plan.vectors, upcoming)
+                sweep(
+                    tile, add_product, panel, weights, rest, depth, plan.vectors, upcoming, 0, depth
+                )
             for i in range(TILE_ROWS):
                 latent = start + min(i, rest - 1)
                 length = np.float32(1) / t.weight_scales[latent] if plan.coarse else np.float32(1)
