@@ -98,6 +98,7 @@ class Trainer:
             self.optimizer.state[parameter]["exp_avg"][dead] = 0
 
 
+@torch.enable_grad()
 def train(
     embeddings: Any,
     d_sae: int | None = None,

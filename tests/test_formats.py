@@ -1,4 +1,4 @@
-"""Files that earlier versions wrote. A new format adds a folder; none of these is ever rewritten."""
+"""Files as each format version wrote them. A new version adds a folder, and none is rewritten."""
 
 import pytest
 import safetensors.torch

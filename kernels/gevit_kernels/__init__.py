@@ -1,6 +1,6 @@
 """Fused operators on plain tensors, each with a reference, a Numba and a Triton back end."""
 
-import gevit_kernels.cpu.threads  # noqa: F401  (it has to be loaded before a fork, to notice it)
+import gevit_kernels.cpu.threads  # noqa: F401  (it has to be loaded before a fork, to prepare for it)
 from gevit_kernels.attention import local_attention
 from gevit_kernels.backends import BACKENDS, choose_backend
 from gevit_kernels.l1_search import SearchTable, pairwise_l1

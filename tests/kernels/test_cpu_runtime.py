@@ -64,7 +64,11 @@ def test_works_without_triton():
     assert "done" in python(code)
 
 
-def test_calls_from_several_threads_agree():
+@pytest.mark.parametrize("with_openmp", [True, False])
+def test_calls_from_several_threads_agree(with_openmp, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    if not with_openmp:
+        monkeypatch.setattr("gevit_kernels.cpu.threads._openmp", None)
     inputs = Case(batch=3, height=30, width=30).inputs()
     expected = run(inputs, "numba")
     with ThreadPoolExecutor(4) as pool:
@@ -77,11 +81,14 @@ def test_works_after_a_fork():
     code = """
 import multiprocessing, torch
 from tests.kernels.cases import Case, local_attention
+from gevit_kernels import SearchTable
 torch.set_num_threads(2)
 torch.ones(10**6).sum()  # starts OpenMP's threads, which the child will lack
 inputs = [t.detach() for t in Case(height=20, width=20).inputs()]
+rows = torch.rand(3000, 64)  # enough for torch to use its threads
 def attend():
-    return local_attention(*inputs, scale=1.0).tolist()
+    nearest = SearchTable(rows).search(rows[:50], 3)[1]
+    return local_attention(*inputs, scale=1.0).tolist(), nearest.tolist()
 for _ in range(2):  # before this process has used the kernels, and after
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(attend).get(120) == attend()

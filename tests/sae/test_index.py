@@ -1,4 +1,6 @@
 import errno
+import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -147,6 +149,26 @@ def test_a_full_disk_leaves_the_last_index(tmp_path, monkeypatch):
         index.save(path)
     assert len(Index.load(path)) == 3
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forking is safe on Linux only")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_kill_at_any_moment_leaves_a_whole_index(tmp_path):
+    def save_for_ever():
+        for index in itertools.cycle(indexes):
+            index.save(path)
+
+    indexes, path = (
+        [Index.from_codes(torch.rand(count, 64)) for count in (3000, 5000)],
+        tmp_path / "index",
+    )
+    indexes[0].save(path)
+    for delay in 0.1 * torch.rand(6):
+        (writer := multiprocessing.get_context("fork").Process(target=save_for_ever)).start()
+        writer.join(float(delay))
+        writer.kill()
+        writer.join()
+        assert any(torch.equal(Index.load(path).rows, index.rows) for index in indexes)
 
 
 def test_damaged_files_are_named(tmp_path):

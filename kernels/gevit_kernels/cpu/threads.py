@@ -15,21 +15,21 @@ import torch
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 # Looking the symbol up through torch's own library finds the OpenMP runtime that torch loaded.
-_openmp = (
-    getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if sys.platform == "linux"
-    else None
-)
+_torch = ctypes.CDLL(torch._C.__file__) if sys.platform == "linux" else None
+_openmp = getattr(_torch, "GOMP_parallel", None)
 if _openmp:
     _openmp.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint]
     _openmp.restype = None
 
-_first_process = os.getpid()  # OpenMP's threads do not survive a fork
+# OpenMP's threads do not survive a fork, and a child that waits for them hangs, in torch's own
+# operators too. So they end before one; each process starts them again when it needs them.
+if _end_threads := getattr(_torch, "omp_pause_resource_all", None):
+    os.register_at_fork(before=lambda: _end_threads(1))  # omp_pause_soft
 
 
 def run_on_threads(address: int, argument: bytes, threads: int) -> None:
     """Call the C function `void f(char *)` at `address` on up to `threads` threads, and wait."""
-    if _openmp and os.getpid() == _first_process:
+    if _openmp:
         _openmp(address, argument, threads, 0)
         return
     task = _Task(address)
