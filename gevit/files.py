@@ -29,6 +29,10 @@ def atomic_file(path: Path, mode: str = "b", **options: Any) -> Iterator[IO[Any]
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.errno and not error.filename:  # as on a full disk
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -16,6 +16,7 @@ from gevit.models import Classifier, ModelConfig
 from gevit.training import Recipe, fit, make_accelerator
 from gevit.training.evaluation import model_inputs, read_ahead
 from gevit.training.loop import remember
+from gevit_kernels.sizes import ceil_div
 from posthoc.aggregators import LEARNED, THUMBNAIL
 from posthoc.invariant import Invariant, Views
 
@@ -138,7 +139,7 @@ def trainee_for(
             batches: Iterable[Tensor] = read_ahead(examples, recipe.batch_size)
             if progress:
                 batches = progress.track(
-                    batches, -(-len(examples) // recipe.batch_size), description="Features"
+                    batches, ceil_div(len(examples), recipe.batch_size), description="Features"
                 )
             for images in batches:
                 file.write(OnFeatures.pack(views_of(images)).cpu().numpy().tobytes())

@@ -1,6 +1,6 @@
 """From the options of the `posthoc` command to a wrapped model, and to a run that trains it."""
 
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +81,7 @@ def set_up(options: dict[str, Any], device: torch.device, console: Console) -> S
         torch.default_generator.manual_seed(options.get("seed", 0))
         model, data = _model_and_data(options, console)
     chosen["augment"] = data.augment if regime == "whole" else ()
-    chosen |= {field.name: options[field.name] for field in fields(Recipe) if field.name in options}
-    recipe, invariant = Recipe(**chosen), model.invariant
+    recipe, invariant = Recipe.of(chosen | options), model.invariant
     freeze(invariant, regime)
     with Progress(console=console, transient=True) as progress:
         trainee = trainee_for(model.to(device), data, recipe, regime, progress)

@@ -20,6 +20,7 @@ class Dataset:
     signs: tuple[str, ...]  # files, any of which shows that a folder holds it
     download: Callable[[Path], object]
     files: str  # for a user who must fetch them
+    is_fetched: Callable[[Path], object] | None = None  # for one that has no signs
 
     def is_in(self, folder: Path) -> bool:
         return any(find_file(folder, name) for name in self.signs)
@@ -86,6 +87,7 @@ DATASETS = {
         (),
         _from_torchvision("Imagenette", {"size": "320px"}),
         "the unpacked imagenette2-320.tgz, with its folders train and val",
+        _imagenette_in,
     ),
 }
 NAMES = "digits", *DATASETS
@@ -126,7 +128,7 @@ def load_data(
 def _fetch(name: str, root: Path | None) -> Path:
     dataset, cache = DATASETS[name], Path.home() / ".cache" / "gevit"
     folder = root or cache / ("mnist" if name == digits.GENERATED else name)
-    if dataset.is_in(folder) or (name == "imagenette" and _imagenette_in(folder)):
+    if (dataset.is_fetched or dataset.is_in)(folder):
         return folder
     partial = folder / f".{name}"
     try:

@@ -1,7 +1,7 @@
 """How a model is trained."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 WARM_UP = 0.2  # the share of the steps in which the learning rate rises
@@ -39,6 +39,11 @@ class Recipe:
                     raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
         if min(self.epochs, self.batch_size) < 1:
             raise ValueError("epochs and batch_size must be positive")
+
+    @classmethod
+    def of(cls, options: dict[str, Any]) -> "Recipe":
+        """From those of a command's options that belong to a recipe."""
+        return cls(**{f.name: options[f.name] for f in fields(cls) if f.name in options})
 
     def batches(self, examples: int) -> tuple[int, int]:
         """The size of a batch, and how many an epoch has. What is left over sits that epoch out."""

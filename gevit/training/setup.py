@@ -1,7 +1,7 @@
 """From the options of `gevit train` to data, a model and a recipe that fit each other."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -64,9 +64,7 @@ def set_up(options: dict[str, Any], data: Splits | None = None) -> Setup:
 
     epochs = min(max(round(IMAGES_SEEN / len(data.train)), 1), MOST_EPOCHS)
     chosen: dict[str, Any] = {"epochs": epochs, "augment": data.augment}
-    chosen |= PRESET_RECIPES.get(options["model"], {})
-    chosen |= {field.name: options[field.name] for field in fields(Recipe) if field.name in options}
-    recipe = Recipe(**chosen)
+    recipe = Recipe.of(chosen | PRESET_RECIPES.get(options["model"], {}) | options)
 
     overrides = {"patch_size": options["patch_size"]} if options["patch_size"] else {}
     with torch.random.fork_rng(devices=[]):

@@ -13,6 +13,7 @@ from gevit_kernels.attention.problem import Problem
 from gevit_kernels.cpu.launch import Constant
 from gevit_kernels.cpu.memory import Pointer
 from gevit_kernels.cpu.vectors import CACHE_LINE, LANES
+from gevit_kernels.sizes import ceil_div
 
 UNITS_PER_THREAD = 4
 
@@ -65,7 +66,7 @@ def make_plan(problem: Problem) -> Plan:
     halo = problem.halo
     capacity = _capacity(halo)
     span = _span(problem, halo, capacity)
-    spans = -(-problem.pixels // span)
+    spans = ceil_div(problem.pixels, span)
     plane_stride = _odd_lines(capacity)
     planes = max(problem.elements, problem.outputs)
     entries = problem.taps * problem.elements
@@ -112,13 +113,13 @@ def _capacity(halo: int) -> int:
 def _span(problem: Problem, halo: int, capacity: int) -> int:
     """As long as fits, since each span copies its halos, unless threads would go short of work.
     At least two halos long, so that every other span touches different keys."""
-    tiles = -(-problem.pixels // LANES)
-    to_fit = -(-tiles // ((capacity - 2 * halo) // LANES))
-    to_share = -(-UNITS_PER_THREAD * torch.get_num_threads() // (problem.batch * problem.heads))
+    tiles = ceil_div(problem.pixels, LANES)
+    to_fit = ceil_div(tiles, (capacity - 2 * halo) // LANES)
+    to_share = ceil_div(UNITS_PER_THREAD * torch.get_num_threads(), problem.batch * problem.heads)
     spans = max(to_fit, to_share)
-    return max(-(-tiles // spans), -(-2 * halo // LANES)) * LANES
+    return max(ceil_div(tiles, spans), ceil_div(2 * halo, LANES)) * LANES
 
 
 def _odd_lines(floats: int) -> int:
     """Round up to an odd number of cache lines, so that successive rows use different sets."""
-    return (-(-floats // CACHE_LINE) | 1) * CACHE_LINE
+    return (ceil_div(floats, CACHE_LINE) | 1) * CACHE_LINE

@@ -13,6 +13,7 @@ from gevit_kernels.cpu.jit import inline
 from gevit_kernels.cpu.launch import Constant
 from gevit_kernels.cpu.memory import Grid, Pointer, registers, stay_rolled
 from gevit_kernels.cpu.vectors import REGISTERS
+from gevit_kernels.sizes import ceil_div
 
 
 class Window(NamedTuple):
@@ -53,7 +54,7 @@ def make_stencil(rows: int, channels: int, elements: int, window: int, slots: in
 def _block(count: int, largest: int) -> int:
     """The block that covers `count` fastest: a step costs its size, plus about one."""
     sizes = range(min(count, largest), 0, -1)
-    return min(sizes, key=lambda size: -(-count // size) * (size + 1))
+    return min(sizes, key=lambda size: ceil_div(count, size) * (size + 1))
 
 
 def _most_beside(side: int) -> int:
