@@ -145,9 +145,9 @@ class SparseRows:
     def to_coo(self) -> Tensor:
         places = torch.empty(2, len(self.values), dtype=torch.int64, device=self.device)
         places[0], places[1] = self.row_numbers, self.columns
-        return torch.sparse_coo_tensor(
-            places, self.values, self.shape, is_coalesced=True, check_invariants=False
-        )
+        # The public constructor warns in torch 2.11, whatever it is told about checking.
+        build = torch.ops.aten._sparse_coo_tensor_unsafe
+        return build(places, self.values, self.shape, is_coalesced=True)
 
     def check(self) -> None:
         """Refuse what would send a kernel outside its memory, as a damaged file's might."""

@@ -3,6 +3,8 @@
 Triton cannot scatter into shared memory, so there is no inverted index here. The queries are held
 dense and transposed, [column, query], and each stored row gathers its columns from them: every
 load is a run of queries, and nothing is atomic. Dense rows are the case without `offsets`.
+
+Loops of a run-time length are `while`s: Triton 3.6 cannot interpret such a `range` on NumPy 2.4.
 """
 
 import triton
@@ -17,10 +19,10 @@ PAIRS = tl.constexpr(64)  # the side of a tile of pairwise distances
 
 
 @triton.jit
-def extents(offsets: Pointer, row: Tile, inside: Tile, width: Scalar) -> tuple[Tile, Tile]:
+def extents(offsets: Pointer, row: Tile, inside: Tile, WIDTH: tl.constexpr) -> tuple[Tile, Tile]:
     """Where each row's entries start, and how many it has."""
     if offsets is None:
-        start, length = row * width, tl.where(inside, width, 0)
+        start, length = row * WIDTH, tl.where(inside, WIDTH, 0)
     else:
         start = tl.load(offsets + row, inside, other=0)
         length = (tl.load(offsets + row + 1, inside, other=0) - start).to(tl.int32)
@@ -40,7 +42,7 @@ def bound_groups(
     scales: Pointer,
     count: Scalar,
     rows: Scalar,
-    width: Scalar,
+    WIDTH: tl.constexpr,
     gain: Scalar,
     COSINE: tl.constexpr,
 ) -> None:
@@ -48,20 +50,21 @@ def bound_groups(
     group, stride = tl.program_id(0), tl.num_programs(1) * QUERIES
     row = group.to(tl.int64) * GROUP + tl.arange(0, GROUP)
     query = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
-    start, length = extents(offsets, row, row < rows, width)
+    start, length = extents(offsets, row, row < rows, WIDTH)
     total = tl.zeros((GROUP, QUERIES), tl.float32)
     if offsets is None and COSINE:
-        for first in range(0, width, DEPTH):
+        for first in range(0, WIDTH, DEPTH):
             j = first + tl.arange(0, DEPTH)
             theirs = tl.load(values + start[:, None] + j, j < length[:, None], other=0.0)
-            ours = tl.load(queries + j[:, None] * stride + query, j[:, None] < width, other=0.0)
+            ours = tl.load(queries + j[:, None] * stride + query, j[:, None] < WIDTH, other=0.0)
             total = add_product(total, theirs, ours)
     elif offsets is None:
-        for j in range(width):
+        for j in range(WIDTH):
             theirs = tl.load(values + start + j, row < rows, other=0.0)
             total += tl.minimum(theirs[:, None], tl.load(queries + j * stride + query)[None, :])
     else:
-        for j in range(tl.max(length)):
+        j, longest = 0, tl.max(length)
+        while j < longest:
             column = tl.load(columns + start + j, j < length, other=0).to(tl.int32)
             theirs = tl.load(values + start + j, j < length, other=0.0)[:, None]
             ours = tl.load(queries + column[:, None] * stride + query)
@@ -69,6 +72,7 @@ def bound_groups(
                 total += ours * theirs
             else:  # the smaller magnitude, where the signs agree
                 total += tl.abs(tl.clamp(ours, tl.minimum(theirs, 0.0), tl.maximum(theirs, 0.0)))
+            j += 1
     scale = tl.load(scales + row, row < rows, other=0.0)[:, None]
     total *= scale * (gain * tl.load(query_scales + query, query < count, other=0.0))
     least = tl.min(tl.load(bases + row, row < rows, other=float("inf"))[:, None] - total, 0)
@@ -88,28 +92,30 @@ def score_groups(
     columns: Pointer,
     values: Pointer,
     rows: Scalar,
-    width: Scalar,
+    WIDTH: tl.constexpr,
     COSINE: tl.constexpr,
 ) -> None:
     """The distances from a query to a group's rows, in float64."""
     chosen = tl.program_id(0).to(tl.int64)
     query = tl.load(owners + chosen)
     row = tl.load(groups + chosen) * GROUP + tl.arange(0, GROUP)
-    start, length = extents(offsets, row, row < rows, width)
+    start, length = extents(offsets, row, row < rows, WIDTH)
     paired = tl.zeros((GROUP, DEPTH), tl.float64)
     our_size, their_size, shared = paired, paired, tl.zeros((GROUP, DEPTH), tl.int32)
-    for first in range(0, tl.max(length), DEPTH):
+    first, longest = 0, tl.max(length)
+    while first < longest:
         j = first + tl.arange(0, DEPTH)[None, :]
         entry, inside = start[:, None] + j, j < length[:, None]
         column = (
             entry - start[:, None] if offsets is None else tl.load(columns + entry, inside, other=0)
         )
-        ours = tl.load(queries + query * width + column, inside, other=0.0).to(tl.float64)
+        ours = tl.load(queries + query * WIDTH + column, inside, other=0.0).to(tl.float64)
         theirs = tl.load(values + entry, inside, other=0.0).to(tl.float64)
         paired += ours * theirs if COSINE else tl.abs(ours - theirs)
         our_size += ours * ours if COSINE else tl.abs(ours)
         their_size += theirs * theirs
         shared += (ours != 0).to(tl.int32)
+        first += DEPTH
     # The query's entries that the row lacks. Counting them keeps a duplicate at exactly 0.
     seen, is_whole = tl.sum(our_size, 1), tl.sum(shared, 1) == tl.load(query_lengths + query)
     rest = tl.where(is_whole, 0.0, tl.maximum(tl.load(query_sizes + query) - seen, 0.0))
@@ -131,12 +137,12 @@ def tile_places(across: Scalar) -> tuple[Tile, Tile]:
 
 @kernel
 def all_distances(
-    out: Pointer, left: Pointer, right: Pointer, lefts: Scalar, rights: Scalar, width: Scalar
+    out: Pointer, left: Pointer, right: Pointer, lefts: Scalar, rights: Scalar, WIDTH: tl.constexpr
 ) -> None:
     """Both inputs are transposed, [width, rows]."""
     i, j = tile_places(rights)
     total = tl.zeros((PAIRS, PAIRS), tl.float32)
-    for _ in range(width):
+    for _ in range(WIDTH):
         ours, theirs = (
             tl.load(left + i, i < lefts, other=0.0),
             tl.load(right + j, j < rights, other=0.0),
@@ -155,20 +161,21 @@ def distance_gradient(
     weights: Pointer,  # [rights, lefts]
     lefts: Scalar,
     rights: Scalar,
-    width: Scalar,
+    WIDTH: tl.constexpr,
 ) -> None:
-    i, j = tile_places(width)
-    inside = (i < lefts) & (j < width)
+    i, j = tile_places(WIDTH)
+    inside = (i < lefts) & (j < WIDTH)
     ours, total = (
-        tl.load(left + i * width + j, inside, other=0.0),
+        tl.load(left + i * WIDTH + j, inside, other=0.0),
         tl.zeros((PAIRS, PAIRS), tl.float32),
     )
-    for _ in range(rights):
+    while rights > 0:
         weight, theirs = (
             tl.load(weights + i, i < lefts, other=0.0),
-            tl.load(right + j, j < width, other=0.0),
+            tl.load(right + j, j < WIDTH, other=0.0),
         )
         total += tl.where(ours > theirs, weight, tl.where(ours < theirs, -weight, 0.0))
         weights += lefts
-        right += width
-    tl.store(out + i * width + j, total, inside)
+        right += WIDTH
+        rights -= 1
+    tl.store(out + i * WIDTH + j, total, inside)

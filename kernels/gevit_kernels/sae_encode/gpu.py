@@ -12,14 +12,14 @@ from gevit_kernels.gpu import Pointer, Scalar, Tile, add_product, launch
 from gevit_kernels.sizes import ceil_div, padded
 from gevit_kernels.sparse import SparseRows, column_dtype, offsets_of
 
-ROWS, LATENTS, DEPTH = tl.constexpr(128), tl.constexpr(64), tl.constexpr(32)  # the product's tile
+ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(64), tl.constexpr(32)  # the product's tile
 ENTRIES, STRIP = tl.constexpr(32), tl.constexpr(128)  # a sparse product's
 
 
 def select(inputs: Tensor, weight: Tensor, bias: Tensor, floors: Tensor, k: int) -> SparseRows:
     (count, width), latents = inputs.shape, len(weight)
     activations = inputs.new_empty(count, latents)
-    grid = ceil_div(count, ROWS.value), ceil_div(latents, LATENTS.value)
+    grid = ceil_div(count, ROWS.value), ceil_div(latents, COLUMNS.value)
     tensors = activations, inputs, weight, bias, floors
     launch(activate, grid, *tensors, count, latents, width, num_warps=8, num_stages=2)
     columns, values = (
@@ -58,37 +58,39 @@ def activate(
     bias: Pointer,
     floors: Pointer,
     rows: Scalar,
-    latents: Scalar,
-    width: Scalar,
+    LATENTS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    latent = tl.program_id(1).to(tl.int64) * LATENTS + tl.arange(0, LATENTS)[None, :]
-    total = tl.zeros((ROWS, LATENTS), tl.float32)
-    for first in range(0, width, DEPTH):
+    latent = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, WIDTH, DEPTH):
         j = first + tl.arange(0, DEPTH)
         left = tl.load(
-            inputs + row * width + j[None, :], (row < rows) & (j[None, :] < width), other=0.0
+            inputs + row * WIDTH + j[None, :], (row < rows) & (j[None, :] < WIDTH), other=0.0
         )
-        inside = (latent < latents) & (j[:, None] < width)
+        inside = (latent < LATENTS) & (j[:, None] < WIDTH)
         total = add_product(
-            total, left, tl.load(weight + latent * width + j[:, None], inside, other=0.0)
+            total, left, tl.load(weight + latent * WIDTH + j[:, None], inside, other=0.0)
         )
-    total += tl.load(bias + latent, latent < latents, other=0.0)
-    total = tl.where(total > tl.load(floors + latent, latent < latents, other=0.0), total, 0.0)
-    tl.store(out + row * latents + latent, total, (row < rows) & (latent < latents))
+    total += tl.load(bias + latent, latent < LATENTS, other=0.0)
+    total = tl.where(total > tl.load(floors + latent, latent < LATENTS, other=0.0), total, 0.0)
+    tl.store(out + row * LATENTS + latent, total, (row < rows) & (latent < LATENTS))
 
 
 @triton.jit
-def load_bits(activations: Pointer, latent: Tile, latents: Scalar) -> Tile:
+def load_bits(activations: Pointer, latent: Tile, LATENTS: tl.constexpr) -> Tile:
     """No activation is negative, so their bits rise with them."""
-    return tl.load(activations + latent, latent < latents, other=0.0).to(tl.int32, bitcast=True)
+    return tl.load(activations + latent, latent < LATENTS, other=0.0).to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def count_from(activations: Pointer, latents: Scalar, cut: Scalar, TILE: tl.constexpr) -> Scalar:
+def count_from(
+    activations: Pointer, LATENTS: tl.constexpr, cut: Scalar, TILE: tl.constexpr
+) -> Scalar:
     count = tl.zeros((TILE,), tl.int32)
-    for first in range(0, latents, TILE):
-        count += (load_bits(activations, first + tl.arange(0, TILE), latents) >= cut).to(tl.int32)
+    for first in range(0, LATENTS, TILE):
+        count += (load_bits(activations, first + tl.arange(0, TILE), LATENTS) >= cut).to(tl.int32)
     return tl.sum(count)
 
 
@@ -98,24 +100,24 @@ def keep_largest(
     values: Pointer,
     lengths: Pointer,
     activations: Pointer,
-    latents: Scalar,
+    LATENTS: tl.constexpr,
     k: Scalar,
     TILE: tl.constexpr,
 ) -> None:
     """Bisects for a cut that leaves k of one row, and writes them in the order of their latents."""
     row = tl.program_id(0).to(tl.int64)
-    activations += row * latents
+    activations += row * LATENTS
     cut = tl.full((), 1, tl.int32)
-    above = tl.where(count_from(activations, latents, cut, TILE) > k, 0x7F800001, cut)
+    above = tl.where(count_from(activations, LATENTS, cut, TILE) > k, 0x7F800001, cut)
     while above - cut > 1:
         middle = cut + (above - cut) // 2
-        found = count_from(activations, latents, middle, TILE)
+        found = count_from(activations, LATENTS, middle, TILE)
         cut = tl.where(found >= k, middle, cut)
         above = tl.where(found > k, above, middle)
-    ties, length = k - count_from(activations, latents, cut + 1, TILE), tl.full((), 0, tl.int32)
-    for first in range(0, latents, TILE):
+    ties, length = k - count_from(activations, LATENTS, cut + 1, TILE), tl.full((), 0, tl.int32)
+    for first in range(0, LATENTS, TILE):
         latent = first + tl.arange(0, TILE)
-        bits = load_bits(activations, latent, latents)
+        bits = load_bits(activations, latent, LATENTS)
         is_tied = (bits == cut).to(tl.int32)
         is_kept = (bits > cut) | ((bits == cut) & (tl.cumsum(is_tied) <= ties))
         place = row * k + length + tl.cumsum(is_kept.to(tl.int32)) - 1
@@ -128,12 +130,12 @@ def keep_largest(
 
 @triton.jit
 def gather(
-    vectors: Pointer, columns: Pointer, entry: Tile, last: Scalar, j: Tile, width: Scalar
+    vectors: Pointer, columns: Pointer, entry: Tile, last: Scalar, j: Tile, WIDTH: tl.constexpr
 ) -> Tile:
     """[entry, j]: a strip of the vectors that some entries name."""
     column = tl.load(columns + entry, entry < last, other=0).to(tl.int64)[:, None]
-    inside = (entry < last)[:, None] & (j < width)[None, :]
-    return tl.load(vectors + column * width + j[None, :], inside, other=0.0)
+    inside = (entry < last)[:, None] & (j < WIDTH)[None, :]
+    return tl.load(vectors + column * WIDTH + j[None, :], inside, other=0.0)
 
 
 @triton.jit
@@ -143,27 +145,36 @@ def combine_rows(
     columns: Pointer,
     values: Pointer,
     vectors: Pointer,
-    width: Scalar,
+    WIDTH: tl.constexpr,
 ) -> None:
     row, j = tl.program_id(0).to(tl.int64), tl.program_id(1) * STRIP + tl.arange(0, STRIP)
     last, total = tl.load(offsets + row + 1), tl.zeros((ENTRIES, STRIP), tl.float32)
-    for first in range(tl.load(offsets + row), last, ENTRIES):
+    first = tl.load(offsets + row)
+    while first < last:
         entry = first + tl.arange(0, ENTRIES)
         value = tl.load(values + entry, entry < last, other=0.0)
-        total += value[:, None] * gather(vectors, columns, entry, last, j, width)
-    tl.store(out + row * width + j, tl.sum(total, 0), j < width)
+        total += value[:, None] * gather(vectors, columns, entry, last, j, WIDTH)
+        first += ENTRIES
+    tl.store(out + row * WIDTH + j, tl.sum(total, 0), j < WIDTH)
 
 
 @triton.jit
 def sample_rows(
-    out: Pointer, offsets: Pointer, columns: Pointer, left: Pointer, vectors: Pointer, width: Scalar
+    out: Pointer,
+    offsets: Pointer,
+    columns: Pointer,
+    left: Pointer,
+    vectors: Pointer,
+    WIDTH: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     last = tl.load(offsets + row + 1)
-    for first in range(tl.load(offsets + row), last, ENTRIES):
+    first = tl.load(offsets + row)
+    while first < last:
         entry, total = first + tl.arange(0, ENTRIES), tl.zeros((ENTRIES, STRIP), tl.float32)
-        for start in range(0, width, STRIP):
+        for start in range(0, WIDTH, STRIP):
             j = start + tl.arange(0, STRIP)
-            ours = tl.load(left + row * width + j, j < width, other=0.0)
-            total += ours[None, :] * gather(vectors, columns, entry, last, j, width)
+            ours = tl.load(left + row * WIDTH + j, j < WIDTH, other=0.0)
+            total += ours[None, :] * gather(vectors, columns, entry, last, j, WIDTH)
         tl.store(out + entry, tl.sum(total, 1), entry < last)
+        first += ENTRIES
