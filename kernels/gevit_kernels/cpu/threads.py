@@ -8,6 +8,7 @@ own pool is no choice: it resets torch's thread count, and kills forked children
 import ctypes
 import os
 import sys
+from functools import partial
 from threading import Thread
 
 import torch
@@ -24,7 +25,7 @@ if _openmp:
 # OpenMP's threads do not survive a fork, and a child that waits for them hangs, in torch's own
 # operators too. So they end before one; each process starts them again when it needs them.
 if _end_threads := getattr(_torch, "omp_pause_resource_all", None):
-    os.register_at_fork(before=lambda: _end_threads(1))  # omp_pause_soft
+    os.register_at_fork(before=partial(_end_threads, 1))  # omp_pause_soft
 
 
 def run_on_threads(address: int, argument: bytes, threads: int) -> None:
