@@ -47,7 +47,10 @@ class Bench:
 
 
 def rotated_mnist(bench):
-    return bench.train("run", "gevit train --data DATA/mnist --model hybrid_wide --epochs 20")
+    return bench.train(
+        "run",
+        "gevit train --data DATA/mnist --model hybrid_wide --augment rotate,shift --epochs 20",
+    )
 
 
 def thousand_digits(bench):

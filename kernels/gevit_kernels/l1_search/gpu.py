@@ -44,6 +44,7 @@ class Searcher:
             *(count, *self.shape),
             (1.0 if self.cosine else 2.0) * (-1 if farthest else 1),
             self.cosine,
+            num_stages=2,
         )
         return bounds
 
@@ -91,5 +92,14 @@ def distance_gradient(left: Tensor, right: Tensor, weights: Tensor) -> Tensor:
     out = torch.empty_like(left)
     grid = (ceil_div(len(left), PAIRS) * ceil_div(left.shape[1], PAIRS),)
     inputs = left, right, weights.T.contiguous()
-    launch(kernels.distance_gradient, grid, out, *inputs, len(left), *right.shape, num_warps=8)
+    launch(
+        kernels.distance_gradient,
+        grid,
+        out,
+        *inputs,
+        len(left),
+        *right.shape,
+        num_warps=8,
+        maxnreg=255,
+    )
     return out

@@ -12,7 +12,7 @@ from gevit_kernels.gpu import Pointer, Scalar, Tile, add_product, launch
 from gevit_kernels.sizes import ceil_div, padded
 from gevit_kernels.sparse import SparseRows, column_dtype, offsets_of
 
-ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(64), tl.constexpr(32)  # the product's tile
+ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(64), tl.constexpr(16)  # the product's tile
 ENTRIES, STRIP = tl.constexpr(32), tl.constexpr(128)  # a sparse product's
 
 
@@ -21,7 +21,7 @@ def select(inputs: Tensor, weight: Tensor, bias: Tensor, floors: Tensor, k: int)
     activations = inputs.new_empty(count, latents)
     grid = ceil_div(count, ROWS.value), ceil_div(latents, COLUMNS.value)
     tensors = activations, inputs, weight, bias, floors
-    launch(activate, grid, *tensors, count, latents, width, num_warps=8, num_stages=2)
+    launch(activate, grid, *tensors, count, latents, width, num_warps=8)
     columns, values = (
         inputs.new_empty(count, k, dtype=column_dtype(latents)),
         inputs.new_empty(count, k),
