@@ -25,10 +25,8 @@ def table(model, data):
         validation=data.validation[:VALIDATION],
         test=data.test[:TEST],
     )
-    wrapped, recipe = (
-        Wrapped(Invariant(model.eval(), GROUP, "select")),
-        Recipe(**default_recipe("head")),
-    )
+    wrapped = Wrapped(Invariant(model.eval(), GROUP, "select"))
+    recipe = Recipe(**default_recipe("head"))
     _, features = trainee_for(wrapped, data, recipe, "head")
     test = trainee_for(
         wrapped, replace(data, train=data.test, validation=data.test[:1]), recipe, "head"

@@ -170,10 +170,8 @@ def eager_top(model, x):
 @pytest.mark.parametrize("implementation", ["ours", "torch"])
 @pytest.mark.parametrize("count", [1, 256, 4096, 65_536, pytest.param(MILLION, marks=full)])
 def test_encoding(benchmark, count, implementation):
-    model, x = (
-        SparseAutoencoder(WIDTH, LATENTS).to(DEVICE),
-        torch.randn(count, WIDTH, device=DEVICE),
-    )
+    model = SparseAutoencoder(WIDTH, LATENTS).to(DEVICE)
+    x = torch.randn(count, WIDTH, device=DEVICE)
     need_room_for_dense(count * (implementation == "torch"))
     encode = model.encode if implementation == "ours" else lambda x: eager_top(model, x)
     work = f"Encoding {count:,} rows" if count > 1 else "Encoding one row"

@@ -82,7 +82,7 @@ def build(
         if source.is_dir():
             embeddings = embed_photos(source, store, progress, **choices)
         elif source.resolve() == store.resolve():
-            embeddings = read_embeddings(store)
+            embeddings = saved_embeddings(store)[0]  # which refuses a file of the user's
         else:
             embeddings = _import(source, store, photos, **choices)
         model = model or train_with_progress(embeddings, progress, **RECIPE | (recipe or {}))
@@ -129,10 +129,8 @@ def _import(file: Path, path: Path, photos: Path | None, **choices: Any) -> Embe
         from sae.encoders import Encoder
 
         encoder = Encoder(**chosen)
-        spec, width = (
-            encoder.spec,
-            encoder.embed_images([encoder.prepare(torch.zeros(1, 1, 1))]).shape[1],
-        )
+        spec = encoder.spec
+        width = encoder.embed_images([encoder.prepare(torch.zeros(1, 1, 1))]).shape[1]
         if width != embeddings.width:
             raise ValueError(f"{file} has the width {embeddings.width}, and {spec} gives {width}")
         if embeddings.encoder not in (None, spec):

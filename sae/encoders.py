@@ -150,11 +150,9 @@ class _Classifier(nn.Module):
     def __init__(self, source: str, side: int | None) -> None:
         super().__init__()
         model: Any = open_wrapped(source, None, None, side).invariant.model
-        self.model, self.channels, self.side = (
-            model,
-            model.config.in_channels,
-            model.config.image_size,
-        )
+        self.model = model
+        self.channels = model.config.in_channels
+        self.side = model.config.image_size
 
     def forward(self, images: Tensor) -> Tensor:
         seen: list[Tensor] = []

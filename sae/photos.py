@@ -57,11 +57,8 @@ def embed_folder(folder: Path, path: Path, encoder: "Encoder", progress: Progres
         photos = image_paths(folder, SUFFIXES | UNREAD_SUFFIXES)
         files = [_describe(photo, folder) for photo in photos if photo != own]
         known = {file: row for part in earlier for file, row in _rows_by_file(part)}
-        place = folder, encoder.spec.name
-        is_whole = path.exists() and [
-            (p.folder, p.encoder and p.encoder.name) for p in earlier
-        ] == [place]
-        if is_whole and known.keys() == set(files):
+        places = [(part.folder, part.encoder and part.encoder.name) for part in earlier]
+        if path.exists() and places == [(folder, encoder.spec.name)] and known.keys() == set(files):
             return Update(earlier[0], 0, 0, 0)
         gone = _follow_moves(known, files, folder)
         wanted = [file for file in files if file not in known]
@@ -98,7 +95,9 @@ def _follow_moves(known: dict[File, Tensor], files: list[File], folder: Path) ->
     looks = Counter((Path(file[0]).name, *file[1:]) for file in missing)
     rows = {(Path(file[0]).name, *file[1:]): known[file] for file in missing}
     for file in files if missing else []:
-        if file not in known and looks[look := (Path(file[0]).name, *file[1:])] == 1:
+        look = Path(file[0]).name, *file[1:]
+        # Whole seconds, as archives have, may be the same for two folders' tiles of one name.
+        if file not in known and looks[look] == 1 and file[2] % 10**9:
             known[file], looks[look] = rows[look], 0
     return looks.total()
 

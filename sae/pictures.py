@@ -48,10 +48,8 @@ def contact_sheet(title: str, tiles: Sequence[Tile], columns: int) -> Figure:
         ]
         for _, text in tiles
     ]
-    rows, height = (
-        max(ceil_div(len(tiles), columns), 1),
-        1.85 + 0.13 * max(map(len, captions), default=0),
-    )
+    rows = max(ceil_div(len(tiles), columns), 1)
+    height = 1.85 + 0.13 * max(map(len, captions), default=0)
     figure = Figure(figsize=(1.9 * columns, height * rows + 0.4))
     inches = figure.dpi_scale_trans
     figure.text(0.1, height * rows + 0.12, as_text(printable(title)), transform=inches, size=11)

@@ -50,10 +50,8 @@ class Trainer:
 
     def __init__(self, model: SparseAutoencoder, rate: float, l1: float, scale: float = 1) -> None:
         self.model, self.l1, self.scale = model, l1, scale
-        weights, biases = (
-            [model.encoder_weight, model.decoder_weight],
-            [model.encoder_bias, model.decoder_bias],
-        )
+        weights = [model.encoder_weight, model.decoder_weight]
+        biases = [model.encoder_bias, model.decoder_bias]
         # Biases are in the data's units, and weights are not.
         groups = [{"params": weights, "lr": rate}, {"params": biases, "lr": rate * scale}]
         self.optimizer = torch.optim.Adam(groups, eps=1e-12, fused=True)

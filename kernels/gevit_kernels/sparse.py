@@ -64,10 +64,8 @@ class SparseRows:
         if len(parts) == 1:
             return parts[0]
         offsets = offsets_of(torch.cat([part.lengths for part in parts]))
-        columns, values = (
-            torch.cat([p.columns for p in parts]),
-            torch.cat([p.values for p in parts]),
-        )
+        columns = torch.cat([p.columns for p in parts])
+        values = torch.cat([p.values for p in parts])
         return cls(offsets, columns, values, parts[0].width)
 
     def __len__(self) -> int:

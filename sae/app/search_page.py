@@ -103,10 +103,8 @@ def search_view() -> None:
 
 
 def concepts_view() -> None:
-    uses, wanted = (
-        collection.commonest_concepts(collection.index.width),
-        st.sidebar.text_input("Find a concept"),
-    )
+    uses = collection.commonest_concepts(collection.index.width)
+    wanted = st.sidebar.text_input("Find a concept")
     labels = {
         n: f"{collection.concept_name(n)} (latent {n}, in {count:,} images)"
         for n, count in uses.items()

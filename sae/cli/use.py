@@ -109,10 +109,8 @@ def name(
     rows: list[tuple[str, ...]] = []
     tiles: list[tuple[Path | None, str]] = []
     for latent, count in collection.commonest_concepts(LISTED_CONCEPTS).items():
-        label, examples = (
-            collection.concept_name(latent),
-            list(collection.examples(latent, EXAMPLES)),
-        )
+        label = collection.concept_name(latent)
+        examples = list(collection.examples(latent, EXAMPLES))
         rows.append((str(latent), label, f"{count:,}", ", ".join(examples[:2])))
         tiles += [(collection.path_of(example), label) for example in examples]
         tiles += [(None, "")] * (EXAMPLES - len(examples))

@@ -125,12 +125,10 @@ def write_folder(folder, name, tensors, **config):
 )
 def test_foreign_files_compute_their_own_formulas(kind, tmp_path):
     encoder, decoder = torch.randn(2, LATENTS, WIDTH)
-    bias, centre, x, path = (
-        torch.randn(LATENTS),
-        torch.randn(WIDTH),
-        torch.randn(9, WIDTH),
-        tmp_path,
-    )
+    bias = torch.randn(LATENTS)
+    centre = torch.randn(WIDTH)
+    x = torch.randn(9, WIDTH)
+    path = tmp_path
     before = (x - centre) @ encoder.T + bias
     lens = {"W_enc": encoder.T, "b_enc": bias, "W_dec": decoder, "b_dec": centre}
     if kind.startswith("dtn"):

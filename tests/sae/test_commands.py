@@ -221,11 +221,9 @@ def test_clip_embeds_as_transformers_does(tiny_clip):
         kind.from_pretrained(tiny_clip)
         for kind in (transformers.CLIPModel, transformers.CLIPProcessor)
     )
-    pixels, texts, encoder = (
-        torch.randint(256, (3, 16, 16)).byte(),
-        ["dog", "a red church"],
-        Encoder(str(tiny_clip)),
-    )
+    pixels = torch.randint(256, (3, 16, 16)).byte()
+    texts = ["dog", "a red church"]
+    encoder = Encoder(str(tiny_clip))
     expected = model(
         **processor(text=texts, images=pixels, do_resize=False, padding=True, return_tensors="pt")
     )

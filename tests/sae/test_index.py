@@ -158,10 +158,8 @@ def test_a_kill_at_any_moment_leaves_a_whole_index(tmp_path):
         for index in itertools.cycle(indexes):
             index.save(path)
 
-    indexes, path = (
-        [Index.from_codes(torch.rand(count, 64)) for count in (3000, 5000)],
-        tmp_path / "index",
-    )
+    indexes = [Index.from_codes(torch.rand(count, 64)) for count in (3000, 5000)]
+    path = tmp_path / "index"
     indexes[0].save(path)
     for delay in 0.1 * torch.rand(6):
         (writer := multiprocessing.get_context("fork").Process(target=save_for_ever)).start()

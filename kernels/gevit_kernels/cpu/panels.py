@@ -54,11 +54,9 @@ def coarse_error(depth: int) -> float:
 @inline
 def coarsen(words: Pointer, row: Pointer, depth: int, inverse_length: float) -> None:
     """Scale a row to COARSE_LENGTH, and round it to int16s, two in each word."""
-    scale, source, out = (
-        splat(COARSE_LENGTH * inverse_length),
-        grid(row, 1, LANES),
-        grid(words, 0, 1),
-    )
+    scale = splat(COARSE_LENGTH * inverse_length)
+    source = grid(row, 1, LANES)
+    out = grid(words, 0, 1)
     whole = depth - depth % (2 * LANES)
     for j in range(0, whole, 2 * LANES):
         stay_rolled()

@@ -35,10 +35,8 @@ def terms_of(matrix: Matrix, cosine: bool, chain: int | None = None) -> Terms:
         base = matrix.with_values(powers).row_sums()
         norm = base.sqrt() if cosine else base
     else:
-        norm, count = (
-            torch.linalg.vector_norm(matrix, 2 if cosine else 1, dim=1),
-            chain or matrix.shape[1],
-        )
+        norm = torch.linalg.vector_norm(matrix, 2 if cosine else 1, dim=1)
+        count = chain or matrix.shape[1]
         base = norm if cosine else matrix.sum(1)  # torch sums in short chains too
     rounding = (count + torch.full_like(norm, 8)) * ROUNDING
     if not cosine:

@@ -66,11 +66,9 @@ class DenseSearcher:
         self.rows, self.cosine, self.terms = rows, cosine, terms_of(rows, cosine, self.chain)
 
     def best_keys(self, queries: Tensor, k: int, farthest: bool, vacant: int) -> Tensor:
-        (count, width), ours, theirs = (
-            queries.shape,
-            terms_of(queries, self.cosine, self.chain),
-            self.terms,
-        )
+        (count, width) = queries.shape
+        ours = terms_of(queries, self.cosine, self.chain)
+        theirs = self.terms
         depth, slack = (coarse_depth(width), coarse_error(width)) if self.cosine else (width, 0)
         vectors, group = plan_panels(count, depth, share=False)
         groups = ceil_div(count, group)
@@ -82,10 +80,8 @@ class DenseSearcher:
             *(queries, ours.bases(farthest) - slack, ours.scale),
             *(self.rows, theirs.bases(farthest), theirs.scale),
         )
-        plan, scratch = (
-            cpu_dense.Plan(count, len(self.rows), width, *work),
-            (group + TILE_ROWS) * (depth + TILE_ROWS + 1),
-        )
+        plan = cpu_dense.Plan(count, len(self.rows), width, *work)
+        scratch = (group + TILE_ROWS) * (depth + TILE_ROWS + 1)
         launch(cpu_dense.search_dense, plan, tensors, groups * parts, scratch)
         return heaps
 

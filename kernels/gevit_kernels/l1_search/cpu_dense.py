@@ -9,14 +9,7 @@ import numpy as np
 
 from gevit_kernels.cpu.jit import inline, program, reduction
 from gevit_kernels.cpu.launch import Constant
-from gevit_kernels.cpu.memory import (
-    Grid,
-    Pointer,
-    advance,
-    grid,
-    registers,
-    stay_rolled,
-)
+from gevit_kernels.cpu.memory import Grid, Pointer, advance, grid, registers, stay_rolled
 from gevit_kernels.cpu.panels import (
     TILE_ROWS,
     add_coarse_product,
@@ -31,7 +24,7 @@ from gevit_kernels.cpu.panels import (
 from gevit_kernels.cpu.vectors import LANES, lane_bits, lowest_bit, splat
 from gevit_kernels.l1_search.cpu_heap import cosine_distance, offer, score_to_beat
 
-RUN = 256
+RUN = 256  # additions in a chain
 
 
 class Plan(NamedTuple):
@@ -136,19 +129,20 @@ def sum_overlaps(
 
 
 @inline
+def heap_of(plan: Plan, t: Tensors, query: int, part: int) -> Pointer:
+    return advance(t.heaps, (query * plan.parts + part) * plan.k)
+
+
+@inline
 def needed(plan: Plan, t: Tensors, query: int, part: int) -> float:
-    return t.query_bases[query] - score_to_beat(
-        advance(t.heaps, (query * plan.parts + part) * plan.k)
-    )
+    return t.query_bases[query] - score_to_beat(heap_of(plan, t, query, part))
 
 
 @inline
 def score(plan: Plan, t: Tensors, query: int, part: int, row: int) -> None:
     pair = advance(t.queries, query * plan.width), advance(t.rows, row * plan.width), plan.width
     distance = cosine_distance(*exact_products(*pair)) if plan.cosine else exact_l1(*pair)
-    offer(
-        advance(t.heaps, (query * plan.parts + part) * plan.k), plan.k, distance, row, plan.farthest
-    )
+    offer(heap_of(plan, t, query, part), plan.k, distance, row, plan.farthest)
 
 
 @reduction

@@ -48,10 +48,8 @@ class IndexTensors(NamedTuple):
 def build_postings(plan: IndexPlan, t: IndexTensors, _: Pointer, block: int) -> None:
     """A counting sort of one block's entries by column."""
     first, last = block * BLOCK, min((block + 1) * BLOCK, plan.rows)
-    starts, postings = (
-        advance(t.starts, block * (plan.lists + 1)),
-        advance(t.postings, t.offsets[first]),
-    )
+    starts = advance(t.starts, block * (plan.lists + 1))
+    postings = advance(t.postings, t.offsets[first])
     for entry in range(t.offsets[first], t.offsets[last]):
         starts[t.columns[entry] & (MOST_LISTS - 1)] += 1
     for column in range(plan.lists):

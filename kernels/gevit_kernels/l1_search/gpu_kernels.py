@@ -143,10 +143,8 @@ def all_distances(
     i, j = tile_places(rights)
     total = tl.zeros((PAIRS, PAIRS), tl.float32)
     for _ in range(WIDTH):
-        ours, theirs = (
-            tl.load(left + i, i < lefts, other=0.0),
-            tl.load(right + j, j < rights, other=0.0),
-        )
+        ours = tl.load(left + i, i < lefts, other=0.0)
+        theirs = tl.load(right + j, j < rights, other=0.0)
         total += tl.abs(ours - theirs)
         left += lefts
         right += rights
@@ -165,15 +163,11 @@ def distance_gradient(
 ) -> None:
     i, j = tile_places(WIDTH)
     inside = (i < lefts) & (j < WIDTH)
-    ours, total = (
-        tl.load(left + i * WIDTH + j, inside, other=0.0),
-        tl.zeros((PAIRS, PAIRS), tl.float32),
-    )
+    ours = tl.load(left + i * WIDTH + j, inside, other=0.0)
+    total = tl.zeros((PAIRS, PAIRS), tl.float32)
     while rights > 0:
-        weight, theirs = (
-            tl.load(weights + i, i < lefts, other=0.0),
-            tl.load(right + j, j < WIDTH, other=0.0),
-        )
+        weight = tl.load(weights + i, i < lefts, other=0.0)
+        theirs = tl.load(right + j, j < WIDTH, other=0.0)
         total += tl.where(ours > theirs, weight, tl.where(ours < theirs, -weight, 0.0))
         weights += lefts
         right += WIDTH

@@ -26,10 +26,8 @@ def select(inputs: Tensor, weight: Tensor, bias: Tensor, floors: Tensor, k: int)
         margins = coarse_error(width) * theirs.max() * ours + 2**-21 * bias.abs().max()
         bounds = 1 / ours, 1 / theirs, margins
     vectors, group = plan_panels(count, max(depth, latents // 8))
-    columns, values = (
-        inputs.new_empty(count, k, dtype=column_dtype(latents)),
-        inputs.new_empty(count, k),
-    )
+    columns = inputs.new_empty(count, k, dtype=column_dtype(latents))
+    values = inputs.new_empty(count, k)
     lengths = inputs.new_zeros(count, dtype=torch.int64)
     launch(
         cpu_select.select,

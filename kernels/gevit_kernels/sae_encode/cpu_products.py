@@ -12,12 +12,7 @@ from gevit_kernels.cpu.memory import (
     stay_rolled,
     store_where,
 )
-from gevit_kernels.cpu.vectors import (
-    LANES,
-    lane_numbers,
-    splat,
-    sum_lanes,
-)
+from gevit_kernels.cpu.vectors import LANES, lane_numbers, splat, sum_lanes
 
 ROWS = 16  # in a unit
 STRIP = 8  # vectors that a sum keeps in registers

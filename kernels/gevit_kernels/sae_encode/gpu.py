@@ -22,10 +22,8 @@ def select(inputs: Tensor, weight: Tensor, bias: Tensor, floors: Tensor, k: int)
     grid = ceil_div(count, ROWS.value), ceil_div(latents, COLUMNS.value)
     tensors = activations, inputs, weight, bias, floors
     launch(activate, grid, *tensors, count, latents, width, num_warps=8)
-    columns, values = (
-        inputs.new_empty(count, k, dtype=column_dtype(latents)),
-        inputs.new_empty(count, k),
-    )
+    columns = inputs.new_empty(count, k, dtype=column_dtype(latents))
+    values = inputs.new_empty(count, k)
     lengths = inputs.new_empty(count, dtype=torch.int64)
     tile = min(padded(latents), 2048)
     launch(keep_largest, (count,), columns, values, lengths, activations, latents, k, tile)
@@ -42,10 +40,8 @@ def combine(codes: SparseRows, vectors: Tensor) -> Tensor:
 
 
 def sample(codes: SparseRows, left: Tensor, vectors: Tensor) -> Tensor:
-    out, places = (
-        left.new_empty(codes.values.shape),
-        (codes.offsets.contiguous(), codes.columns.contiguous()),
-    )
+    out = left.new_empty(codes.values.shape)
+    places = (codes.offsets.contiguous(), codes.columns.contiguous())
     launch(sample_rows, (len(codes),), out, *places, left, vectors, vectors.shape[1])
     return out
 
