@@ -49,7 +49,7 @@ class Bench:
 def rotated_mnist(bench):
     return bench.train(
         "run",
-        "gevit train --data DATA/mnist --model hybrid_wide --augment rotate,shift --epochs 20",
+        "gevit train --data DATA/mnist --model hybrid_wide --epochs 20",
     )
 
 
@@ -102,7 +102,7 @@ def imagenette_vit(bench):
     model = "--model vit_imagenet10 --image-size 48 --patch-size 8 --optimizer muon --lr 0.003"
     return {
         augment: bench.train(
-            augment, f"gevit train --data DATA/imagenette {model} --augment {augment} --epochs 30"
+            augment, f"gevit train --data DATA/imagenette {model} --augment {augment} --epochs 15"
         )
         for augment in ("flip,shift", "flip,randaugment,mixup")
     }
