@@ -38,7 +38,8 @@ class Bench:
         places = {"DATA": self.data, "WORK": self.work}
         words = (word.partition("/") for word in shlex.split(command))
         arguments = [f"{places.get(start, start)}{slash}{rest}" for start, slash, rest in words]
-        return subprocess.check_output([sys.executable, "-m", *arguments], text=True)
+        printed = subprocess.check_output([sys.executable, "-m", *arguments], text=True)
+        return printed.replace(str(self.data.resolve()), "DATA")
 
     def train(self, name, command):
         print(self.run(f"{command} --out WORK/{name} --resume"))
