@@ -19,9 +19,7 @@ from sae.embeddings import Embeddings, as_embeddings
 
 KIND, FORMAT_VERSION = "sae_autoencoder", 1
 KINDS = "topk", "relu", "batchtopk", "jumprelu"
-THRESHOLD_RATE = (
-    0.05  # at which BatchTopK's threshold follows the smallest value that a batch keeps
-)
+THRESHOLD_RATE = 0.05  # at which BatchTopK's threshold follows each batch's smallest kept value
 STREAMED_ROWS = 2**15
 
 

@@ -129,14 +129,15 @@ def _from_search(
         return codes, embeddings.labels
 
     # The ground truth is checked before the slow part. A query that cannot be read is a miss.
+    home: Path | None = queries.resolve()
     if queries.is_dir():
         names = [path.relative_to(queries).as_posix() for path in image_paths(queries)]
     else:
-        names = list(read_embeddings(queries).labels)
+        saved = read_embeddings(queries)
+        names, home = list(saved.labels), saved.folder
     pairs = read_truth(truth, Names(names), Names(collection.names))
     others = codes_of(background)[0] if background else None
     # A query that is itself in the index is not its own match, unless the truth says so.
-    home = queries.resolve() if queries.is_dir() else read_embeddings(queries).folder
     stored = {collection.path_of(name): name for name in collection.names}
     selves = {(name, stored[home / name]) for name in names if home and home / name in stored}
     predicted = predict(index, *codes_of(queries), k, others, without=selves - pairs)
