@@ -63,7 +63,7 @@ class Tensors(NamedTuple):
 
 
 def make_plan(problem: Problem) -> Plan:
-    halo = problem.halo
+    halo = ceil_div(problem.halo, LANES) * LANES  # so that tiles are aligned
     capacity = _capacity(halo)
     span = _span(problem, halo, capacity)
     spans = ceil_div(problem.pixels, span)
