@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from gevit_kernels import image_norm, mix_channels, position_table
 from gevit_kernels.positions import HIDDEN, Network
@@ -43,6 +45,18 @@ def test_mix_channels_and_two_derivatives(backend, inputs, outputs):
     side = 190 if backend == "numba" else 17  # past the size at which each has a path of its own
     maps = torch.randn(2, inputs, side, side).mT
     compare(mix_channels, (torch.randn(outputs, inputs, 1), maps, torch.randn(outputs)), backend, 2)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(st.tuples(*(st.integers(1, most) for most in (3, 70, 70, 100))), st.booleans())
+def test_mix_channels_on_a_cpu_at_any_size(sizes, has_bias):
+    batch, inputs, outputs, positions = sizes
+    tensors = torch.randn(outputs, inputs), torch.randn(batch, inputs, positions)
+    tensors += (torch.randn(outputs),) * has_bias
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gevit_kernels.pointwise.op.LARGE", 0)
+        patch.setattr("gevit_kernels.pointwise.cpu.LONGEST_RUN", 40)
+        compare(lambda *t: mix_channels(*t[:-1], backend=t[-1]), tensors, "numba")
 
 
 @needs_triton

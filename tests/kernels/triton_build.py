@@ -71,7 +71,7 @@ def around_attention(channels, heads=9, positions=3136):
         weight = torch.empty(3 * channels * heads, 2 * channels)
         out = pointwise.product(weight, maps, weight[:, 0], torch.float32)
         pointwise.product(weight.T, out, None, torch.float32)
-        pointwise.gradients(out, maps, True)
+        pointwise.gradients(out, maps)
 
         width = channels // 3
         network = *[torch.empty(16)] * 4, torch.empty(width, 16), torch.empty(width)

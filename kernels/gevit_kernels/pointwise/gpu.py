@@ -27,7 +27,7 @@ def product(weight: Tensor, maps: Tensor, bias: Tensor | None, dtype: torch.dtyp
     return out
 
 
-def gradients(grad: Tensor, maps: Tensor, _: bool) -> tuple[Tensor, Tensor]:
+def gradients(grad: Tensor, maps: Tensor) -> tuple[Tensor, Tensor]:
     outputs, inputs, positions = grad.shape[1], maps.shape[1], maps.shape[2:].numel()
     rows, columns = _side(outputs), _side(inputs + 1)
     runs = len(maps) * ceil_div(positions, RUN.value)

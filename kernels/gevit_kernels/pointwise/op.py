@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from gevit_kernels.backends import autocast_device, helper_backend, load_backend
-from gevit_kernels.pages import LARGE_BYTES
 
 NARROW = 64  # with more channels than this on both sides, cuBLAS is the faster
+LARGE = 750_000  # floats; below this, a CPU kernel does not repay its launch
 
 
 def mix_channels(
@@ -21,11 +21,19 @@ def mix_channels(
     outputs, inputs = weight.shape[:2]
     if maps.dim() < 3 or maps.shape[1] != inputs:
         raise ValueError(f"maps must have the shape [batch, {inputs}, ...], got {list(maps.shape)}")
-    backend = helper_backend(backend, maps, weight)
+    parameters = (weight,) if bias is None else (weight, bias)
+    backend = helper_backend(backend, maps, *parameters)
     device, dtype = autocast_device(maps), maps.dtype
-    if autocasts := torch.is_autocast_enabled(device):
+    if torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
-    if backend == "triton" and min(outputs, inputs) <= NARROW:
+    if backend == "numba":
+        is_large = maps.numel() // inputs * max(outputs, inputs) >= LARGE
+        has_kernel = is_large and {dtype, maps.dtype, *(p.dtype for p in parameters)} == {
+            torch.float32
+        }
+    else:
+        has_kernel = backend == "triton" and min(outputs, inputs) <= NARROW
+    if has_kernel:
         return _Product.apply(weight, maps, bias, dtype, backend)
 
     weight, flat = weight.flatten(1), maps.flatten(2)
@@ -33,12 +41,8 @@ def mix_channels(
         # A channel of ones carries the bias, which saves two passes over the larger tensor.
         flat = torch.cat([flat, flat.new_ones(()).expand_as(flat[:, :1])], dim=1)
         weight, bias = torch.cat([weight, bias[:, None]], dim=1), None
-    is_large = len(maps) * max(outputs, inputs) * flat.shape[2] * 4 >= LARGE_BYTES
-    if backend == "numba" and is_large and dtype == torch.float32 and not autocasts:
-        mixed = _Product.apply(weight, flat, bias, dtype, backend)
-    else:
-        weights = weight.expand(flat.shape[0], -1, -1)
-        mixed = weights.bmm(flat) if bias is None else bias[:, None].baddbmm(weights, flat)
+    weights = weight.expand(flat.shape[0], -1, -1)
+    mixed = weights.bmm(flat) if bias is None else bias[:, None].baddbmm(weights, flat)
     return mixed.unflatten(2, maps.shape[2:])
 
 
@@ -69,7 +73,7 @@ class _Product(torch.autograd.Function):
         else:
             grad = grad.contiguous()
             if needs_weight or needs_bias:
-                grad_weight, grad_bias = ctx.kernels.gradients(grad, maps, needs_bias)
+                grad_weight, grad_bias = ctx.kernels.gradients(grad, maps)
             if needs_maps:
                 grad_maps = ctx.kernels.product(weight.flatten(1).T, grad, None, maps.dtype)
         if grad_weight is not None:
