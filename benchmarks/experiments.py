@@ -48,10 +48,8 @@ class Bench:
 
 
 def rotated_mnist(bench):
-    return bench.train(
-        "run",
-        "gevit train --data DATA/mnist --model hybrid_wide --epochs 20",
-    )
+    model = "--model gcnn --group C8 --label-smoothing 0.1"
+    return bench.train("run", f"gevit train --data DATA/mnist {model} --epochs 20")
 
 
 def thousand_digits(bench):
@@ -60,7 +58,7 @@ def thousand_digits(bench):
 
 def upright_to_rotated(bench):
     data = "--data mnist --root DATA/mnist"
-    upright = bench.train("run", f"gevit train {data} --group C8 --epochs 2")
+    upright = bench.train("run", f"gevit train {data} --model gcnn --group C12 --epochs 1")
     return {
         "upright": upright,
         "rotated": bench.run("gevit evaluate WORK/run --data DATA/mnist").splitlines(),
@@ -83,8 +81,11 @@ def pcam_hybrid(bench):
 
 
 def pcam_posthoc(bench):
-    tuning = "--group C1 --regime whole --image-size 96 --augment flip,shift --lr 1e-3 --epochs 4"
-    plain = bench.train("run", f"posthoc finetune timm:resnet18.a1_in1k --data DATA/pcam {tuning}")
+    tuning = "--group C1 --regime whole --image-size 98 --augment flip,stain --label-smoothing 0.1"
+    tuning += " --batch-size 16 --lr 3e-5 --epochs 3"
+    plain = bench.train(
+        "run", f"posthoc finetune hf:facebook/dinov2-small --data DATA/pcam {tuning}"
+    )
     wrapped = {
         split: bench.run(f"posthoc evaluate WORK/run --group D4 --split {split}").splitlines()
         for split in ("validation", "test")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 from gevit.cli import common
 from gevit.cli.common import DATA_HELP, BatchSize, Mirrored, Root, console, print_table, unset
 from gevit.cli.look import ImageFile, picture_from
-from gevit.cli.train import Augment, Out, Overwrite, Precision, Resume, start_run
+from gevit.cli.train import Augment, LabelSmoothing, Out, Overwrite, Precision, Resume, start_run
 from gevit.cli.use import Csv, Data, Images, Split, describe_split, report_predictions, split_for
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ def finetune(
         float | None, unset("", "0.003; 0.0001 for whole", "--learning-rate", "--lr", min=0)
     ] = None,
     weight_decay: Annotated[float | None, unset("", "0.01", min=0)] = None,
+    label_smoothing: LabelSmoothing = None,
     precision: Precision = None,
     augment: Augment = None,
     seed: Annotated[int | None, unset("Fixes new weights and the batches.", "0")] = None,

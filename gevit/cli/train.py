@@ -12,7 +12,11 @@ from gevit.cli.common import DATA_HELP, Root, console, unset
 PRESETS_OWN = "the preset's"
 Precision = Annotated[str | None, unset("fp32, or mixed bf16 or fp16.", "fp32")]
 Augment = Annotated[
-    str | None, unset("none, or some of rotate,flip,shift,randaugment,mixup.", "what suits the run")
+    str | None,
+    unset("none, or some of rotate,flip,shift,stain,randaugment,mixup.", "what suits the run"),
+]
+LabelSmoothing = Annotated[
+    float | None, unset("The share of a label spread over all classes.", "0")
 ]
 Out = Annotated[Path | None, unset("The run's folder.", "runs/TIME")]
 Resume = Annotated[bool, Option("--resume", help="Go on with the run in --out.")]
@@ -42,6 +46,7 @@ def train(
         float | None, unset("", "0.01; 0.001 for a ViT", "--learning-rate", "--lr", min=0)
     ] = None,
     weight_decay: Annotated[float | None, unset("", "0.01", min=0)] = None,
+    label_smoothing: LabelSmoothing = None,
     optimizer: Annotated[str | None, unset("muon, adamw or adam.", "muon; adamw for a ViT")] = None,
     schedule: Annotated[str | None, unset("cosine, linear or constant.", "cosine")] = None,
     precision: Precision = None,

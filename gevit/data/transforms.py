@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 LUMA = 0.299, 0.587, 0.114  # ITU-R BT.601
+# The optical densities of haematoxylin, eosin and DAB in RGB (Ruifrok and Johnston, 2001).
+STAINS = (0.65, 0.70, 0.29), (0.07, 0.99, 0.11), (0.27, 0.57, 0.78)
 
 
 def as_floats(images: Tensor) -> Tensor:
@@ -28,6 +30,16 @@ def to_shape(images: Tensor, channels: int, side: int) -> Tensor:
     shaped = shaped.expand(-1, channels, -1, -1)
     # The offset keeps exact halves, which are common, from rounding by the order of a sum.
     return (shaped + 0.501).to(torch.uint8) if images.dtype == torch.uint8 else shaped
+
+
+def restain(images: Tensor, gains: Tensor, offsets: Tensor) -> Tensor:
+    """Scale and shift how much there is of each stain, by `gains` and `offsets` [N, C], in images
+    from 0 to 1 (Tellez et al., 2018). Unless they are RGB, each channel is a stain."""
+    channels = images.shape[1]
+    stains = (torch.tensor(STAINS) if channels == 3 else torch.eye(channels)).to(images)
+    density = -images.clamp(min=1 / 255).log().flatten(2)
+    amounts = stains.T.inverse() @ density * gains[..., None] + offsets[..., None]
+    return (-stains.T @ amounts).exp().clamp(max=1).view_as(images)
 
 
 def rotate(

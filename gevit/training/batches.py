@@ -13,11 +13,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from gevit.data import Examples
-from gevit.data.transforms import as_floats, rotate
+from gevit.data.transforms import as_floats, restain, rotate
 from gevit.models import ModelConfig
 from gevit.training.recipe import Recipe
 
 LARGEST_SHIFT = 1 / 12  # of the side
+STAIN_GAIN, STAIN_OFFSET = 0.25, 0.05  # the largest changes
 MIXUP_ALPHA = 0.2
 MOST_WORKERS = 8
 ORDER, AUGMENTATION, DROPOUT = range(3)  # streams of random numbers
@@ -56,6 +57,8 @@ class TrainingBatches(Dataset[Batch]):
     def _augment(self, images: Tensor, labels: Tensor) -> Batch:
         augment = self.recipe.augment
         turn, flip, x, y, seeds = torch.rand(self.size, 5)[self.share].T
+        if "stain" in augment:
+            gains, offsets = 2 * torch.rand(2, self.size, images.shape[1])[:, self.share] - 1
         if "randaugment" in augment:
             from torchvision.transforms.v2 import RandAugment
 
@@ -65,6 +68,8 @@ class TrainingBatches(Dataset[Batch]):
                 augmented.append(transform(image))
             images = torch.stack(augmented)
         images = as_floats(images)
+        if "stain" in augment:
+            images = restain(images, 1 + STAIN_GAIN * gains, STAIN_OFFSET * offsets)
         if "flip" in augment:
             images = torch.where(flip.view(-1, 1, 1, 1) < 0.5, images.flip(-1), images)
         if "rotate" in augment or "shift" in augment:

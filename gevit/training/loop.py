@@ -141,7 +141,9 @@ def _restore(step: Step, state: State) -> None:
 
 
 def _end_epoch(state: State, score: float, batches: TrainingBatches) -> None:
-    if score >= state.best_accuracy:
+    # A tie goes to the later epoch, but trained weights that came in have to be beaten.
+    start = [epoch["validation_accuracy"] for epoch in state.history if epoch["epoch"] == 0]
+    if score >= state.best_accuracy and score not in start:
         state.best_weights = {name: t.to("cpu", copy=True) for name, t in state.weights.items()}
     state.history.append(
         {

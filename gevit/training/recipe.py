@@ -9,7 +9,7 @@ CHOICES = {
     "optimizer": ("muon", "adamw", "adam"),
     "schedule": ("cosine", "linear", "constant"),
     "precision": ("fp32", "bf16", "fp16"),
-    "augment": ("rotate", "flip", "shift", "randaugment", "mixup"),
+    "augment": ("rotate", "flip", "shift", "stain", "randaugment", "mixup"),
 }
 _VIT = {"optimizer": "adamw", "learning_rate": 1e-3, "batch_size": 64}
 # Where a preset's recipe differs from the defaults.
@@ -25,6 +25,7 @@ class Recipe:
     batch_size: int = 32  # over all processes
     learning_rate: float = 1e-2
     weight_decay: float = 1e-2
+    label_smoothing: float = 0.0
     optimizer: str = "muon"
     schedule: str = "cosine"
     precision: str = "fp32"
@@ -39,6 +40,10 @@ class Recipe:
                     raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
         if min(self.epochs, self.batch_size) < 1:
             raise ValueError("epochs and batch_size must be positive")
+        if not 0 <= self.label_smoothing < 1:
+            raise ValueError(
+                f"label_smoothing must be from 0 to below 1, got {self.label_smoothing}"
+            )
 
     @classmethod
     def of(cls, options: dict[str, Any]) -> "Recipe":

@@ -91,7 +91,7 @@ class Step:
         self, model: Classifier, recipe: Recipe, batch_size: int, accelerator: Accelerator
     ) -> None:
         self.model, self.accelerator = model.to(accelerator.device), accelerator
-        self.optimizer = Optimizer(model, recipe)
+        self.optimizer, self.smoothing = Optimizer(model, recipe), recipe.label_smoothing
         self.prepared = accelerator.prepare(model)
         # Processes average their gradients, and their shares may differ in size.
         self.weight = accelerator.num_processes / batch_size
@@ -111,7 +111,8 @@ class Step:
         for parameter in parameters:
             parameter.grad = None
         logits = self.prepared(self.model.inputs(images))
-        loss = F.cross_entropy(logits, targets, reduction="sum") * self.weight
+        loss = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=self.smoothing)
+        loss = loss * self.weight
         self.accelerator.backward(loss)
         if scaler is not None:
             scaler.unscale_(self.optimizer)
