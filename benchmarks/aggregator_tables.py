@@ -14,7 +14,8 @@ from posthoc.finetuning import OnFeatures, Wrapped, default_recipe, freeze, trai
 
 GROUP = "C16"
 AGGREGATES = "mean", "max", "most_likely", "most_certain", *LEARNED
-TRAIN, VALIDATION, TEST = 3000, 500, 2000  # digits, each of which is 16 passes of the ViT
+TRAIN, VALIDATION, TEST = 3000, 2000, 2000  # digits, each of which is 16 passes of the ViT
+WHOLE_TRAIN, WHOLE_VALIDATION = 1500, 300  # where the ViT trains too, and runs anew for each row
 
 
 def table(model, data):
@@ -44,8 +45,16 @@ def table(model, data):
                 freeze(invariant, regime)
                 fit(rest, features, recipe, make_accelerator(), from_trained=True)
             scores[f"{aggregate}, {regime}"] = accuracy(rest.eval(), test, 64)
-    whole = finetune(Invariant(model, GROUP), data, "whole", learning_rate=5e-4)
-    return scores | {"mean, whole": accuracy(Wrapped(whole), data.test, 64)}
+
+    few = replace(
+        data, train=data.train[:WHOLE_TRAIN], validation=data.validation[:WHOLE_VALIDATION]
+    )
+    for aggregate in "mean", *LEARNED:
+        torch.manual_seed(0)
+        invariant = Invariant(model, GROUP, aggregate)
+        whole = finetune(invariant, few, "whole", batch_size=16, learning_rate=3e-4)
+        scores[f"{aggregate}, whole"] = accuracy(Wrapped(whole), data.test, 64)
+    return scores
 
 
 def tables(mnist, checkpoints):
@@ -55,8 +64,9 @@ def tables(mnist, checkpoints):
     few = load_data("rotmnist-generated", root=mnist, fraction=0.1)
     torch.manual_seed(0)
     own = create_model("vit_mnist", mean=few.mean, std=few.std)
-    recipe = Recipe(50, 64, 0.003, augment=few.augment)
-    fit(own, replace(few, validation=few.validation[:VALIDATION]), recipe, make_accelerator())
+    recipe = Recipe(150, 32, 0.003, augment=few.augment)
+    quick = replace(few, validation=few.validation[:WHOLE_VALIDATION])
+    fit(own, quick, recipe, make_accelerator())
     published = {
         name: create_model("vit_mnist", checkpoint=checkpoints / name)
         for name in ("vit_rotmnist.pt", "vit_mnist.pt")

@@ -9,10 +9,12 @@ import torch
 
 from gevit import create_model, load_model
 from gevit.data import load_data
+from gevit.data.transforms import STAINS, restain
 from gevit.training import Recipe, accuracy, fit, make_accelerator
 from gevit.training.batches import TrainingBatches
 from gevit.training.folder import RunFolder
 from gevit.training.recipe import CHOICES
+from gevit.training.step import Step
 from tests.gevit.datasets import gevit, write_digits
 from tests.helpers import ROOT, error, needs_cuda
 
@@ -135,7 +137,7 @@ def test_two_processes_train_as_one_does(tmp_path, options):
 
 def test_a_batch_is_the_same_however_many_processes_share_it(tmp_path):
     examples, config = load_data(write_digits(tmp_path)).train, create_model("gcnn").config
-    recipe = Recipe(2, 7, augment=("randaugment", "flip", "rotate", "shift"))
+    recipe = Recipe(2, 7, augment=("randaugment", "flip", "rotate", "shift", "stain"))
     whole, *halves = (
         TrainingBatches(examples, config, recipe, *r) for r in ((0, 1), (0, 2), (1, 2))
     )
@@ -144,6 +146,24 @@ def test_a_batch_is_the_same_however_many_processes_share_it(tmp_path):
     assert not torch.equal(whole[3][0], whole[13][0])
     _, mixtures = TrainingBatches(examples, config, Recipe(1, augment=("mixup",)), 0, 1)[0]
     assert torch.allclose(mixtures.sum(1), torch.ones(32))
+
+
+def test_restaining_changes_each_stain_by_its_own_amount():
+    def slide(amounts):
+        return torch.exp(-torch.einsum("sc,nsyx->ncyx", torch.tensor(STAINS), amounts))
+
+    amounts, gains, offsets = torch.rand(2, 3, 4, 5), torch.rand(2, 3) + 0.5, torch.rand(2, 3) / 10
+    expected = slide(amounts * gains[..., None, None] + offsets[..., None, None])
+    assert error(restain(slide(amounts), gains, offsets), expected) < 1e-5
+
+
+def test_label_smoothing_reaches_the_loss():
+    model, images, labels = create_model("gcnn"), torch.rand(4, 1, 28, 28), torch.arange(4)
+    expected = torch.nn.functional.cross_entropy(model(images), labels, label_smoothing=0.5).item()
+    step = Step(model, Recipe(1, label_smoothing=0.5), 4, make_accelerator())
+    assert step(images, labels, 0.0).item() == pytest.approx(expected, rel=1e-5)
+    with pytest.raises(ValueError, match="label_smoothing"):
+        Recipe(1, label_smoothing=1)
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear"])

@@ -45,7 +45,8 @@ def model():
 def test_each_regime_trains_its_own_parts_of_a_copy(
     data, model, regime, aggregate, changing, monkeypatch
 ):
-    monkeypatch.setattr("gevit.training.loop.accuracy", lambda *_: 1.0)  # the last epoch wins
+    scores = iter([0.1, 0.2, 0.3])  # the last epoch wins
+    monkeypatch.setattr("gevit.training.loop.accuracy", lambda *_: next(scores))
     wrapped = Invariant(model, "C4", aggregate)
     before = copy.deepcopy(wrapped.state_dict())
     after = finetune(wrapped, data, regime, epochs=2).state_dict()
@@ -73,10 +74,10 @@ def test_the_head_trains_on_features_that_are_computed_once(data, model, monkeyp
     )
 
 
-def test_a_run_that_only_gets_worse_returns_its_start(data, model, monkeypatch):
-    scores = iter([0.9, 0.5])
+def test_a_run_that_gets_no_better_returns_its_start(data, model, monkeypatch):
+    scores = iter([0.9, 0.5, 0.9])
     monkeypatch.setattr("gevit.training.loop.accuracy", lambda *_: next(scores))
-    assert torch.equal(finetune(Invariant(model), data, epochs=1).head.weight, model[-1].weight)
+    assert torch.equal(finetune(Invariant(model), data, epochs=2).head.weight, model[-1].weight)
 
 
 def test_a_finetuned_model_is_not_tested_on_what_it_saw(tmp_path, data):
