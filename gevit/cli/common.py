@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -80,14 +81,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
-def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
-    table = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    screen = console()
-    screen.width = screen.width if screen.is_terminal else 10_000  # a pipe gets whole lines
-    for line in screen.render_lines(table, pad=False):
-        screen.print("".join(segment.text for segment in line).rstrip())
+def print_table(header: list[str], rows: Iterable[Iterable[str]]) -> None:
+    """A terminal that is too narrow gets folded cells, and a pipe whole lines."""
+    lines, screen = [[printable(cell) for cell in row] for row in (header, *rows)], console()
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    if screen.is_terminal and sum(widths) + 2 * len(widths) > screen.width:
+        table = Table(*(Column(name, overflow="fold") for name in header), box=None, pad_edge=False)
+        for line in lines[1:]:
+            table.add_row(*map(Text, line))
+        screen.print(table, soft_wrap=False)
+    else:  # rich's layout would take a millisecond a row
+        print("\n".join("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines))
 
 
 def ready_model(

@@ -1,5 +1,7 @@
 """The small layers around attention. Each treats all pixels and group elements alike."""
 
+from functools import reduce
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -45,7 +47,12 @@ class SymmetricMaxPool(nn.Module):
 
     def forward(self, maps: Tensor) -> Tensor:
         kernel = [min(side, 2 + side % 2) for side in maps.shape[-2:]]
-        return F.max_pool2d(maps.flatten(1, -3), kernel, stride=2).unflatten(1, maps.shape[1:-2])
+        if maps.requires_grad or not maps.is_cpu or 1 in kernel:
+            return F.max_pool2d(maps.flatten(1, -3), kernel, 2).unflatten(1, maps.shape[1:-2])
+        # On a CPU, torch's pooling takes ten times as long, to note where each maximum was.
+        for axis, width in zip((-2, -1), kernel, strict=True):
+            maps = reduce(torch.maximum, maps.unfold(axis, width, 2).unbind(-1))
+        return maps
 
     def input_side(self, side: int) -> int:
         return 2 * side if side > 1 else 1

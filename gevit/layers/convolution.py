@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from gevit.groups import Group, GroupLike
 
 RING_WIDTH = 0.6  # in pixels
+LARGEST_KERNEL = 31  # the basis grows with the fourth power of the side
 
 
 def filter_basis(group: Group, size: int) -> Tensor:
@@ -62,6 +63,8 @@ class _Convolution(nn.Module):
         super().__init__()
         if kernel_size < 1 or kernel_size % 2 == 0:
             raise ValueError(f"kernel_size must be an odd, positive integer, got {kernel_size}")
+        if kernel_size > LARGEST_KERNEL:
+            raise ValueError(f"kernel_size {kernel_size} is past the limit of {LARGEST_KERNEL}")
         self.group, self.padding = Group(group), padding
         self.in_channels, self.out_channels = in_channels, out_channels
         basis = filter_basis(self.group, kernel_size)

@@ -30,6 +30,11 @@ def test_convolutions_are_equivariant(kind, rotations, size, height, width):
         assert error(moved, group.transform_features(features, element)) < 1e-5
 
 
+def test_a_filter_past_the_limit_is_refused():
+    with pytest.raises(ValueError, match="kernel_size 151 is past the limit of 31"):
+        LiftingConv("C8", 3, 4, 151)
+
+
 def test_the_trivial_group_gives_a_plain_convolution():
     layer, images = LiftingConv("C1", 2, 3, 3), torch.randn(2, 2, 5, 6)
     assert error(layer(images)[:, :, 0], F.conv2d(images, layer.weight.view(3, 2, 3, 3))) < 1e-6

@@ -50,6 +50,7 @@ def test_layers_are_equivariant(kind, rotations, window, height, width, channels
 def test_pooling_is_equivariant_at_every_size(height, width):
     group, pool, features = Group("D4"), SymmetricMaxPool(), torch.randn(1, 2, 8, height, width)
     assert pool(features).shape[-2:] == (max(height // 2, 1), max(width // 2, 1))
+    assert torch.equal(pool(features), pool(features.clone().requires_grad_()))
     for element in range(8):
         assert torch.equal(
             pool(group.transform_features(features, element)),
