@@ -75,9 +75,8 @@ def published_presets(bench):
 
 
 def pcam_hybrid(bench):
-    return bench.train(
-        "run", "gevit train --data DATA/pcam --image-size 48 --augment flip,shift --epochs 20"
-    )
+    model = "--model hybrid_wide --image-size 48 --augment flip,shift,stain --label-smoothing 0.1"
+    return bench.train("run", f"gevit train --data DATA/pcam {model} --epochs 16")
 
 
 def pcam_posthoc(bench):
