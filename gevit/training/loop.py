@@ -37,6 +37,15 @@ class State:
     def best_accuracy(self) -> float:
         return max((epoch["validation_accuracy"] for epoch in self.history), default=0.0)
 
+    @property
+    def last_epoch_is_best(self) -> bool:
+        """A tie goes to the later epoch, but trained weights that came in have to be beaten."""
+        first, last = self.history[0], self.history[-1]
+        score = last["validation_accuracy"]
+        if first["epoch"] == 0 and last is not first and score == first["validation_accuracy"]:
+            return False
+        return score == self.best_accuracy
+
 
 @dataclass(frozen=True)
 class Report:
@@ -141,10 +150,6 @@ def _restore(step: Step, state: State) -> None:
 
 
 def _end_epoch(state: State, score: float, batches: TrainingBatches) -> None:
-    # A tie goes to the later epoch, but trained weights that came in have to be beaten.
-    start = [epoch["validation_accuracy"] for epoch in state.history if epoch["epoch"] == 0]
-    if score >= state.best_accuracy and score not in start:
-        state.best_weights = {name: t.to("cpu", copy=True) for name, t in state.weights.items()}
     state.history.append(
         {
             "epoch": state.step // batches.per_epoch,
@@ -154,3 +159,5 @@ def _end_epoch(state: State, score: float, batches: TrainingBatches) -> None:
         }
     )
     state.epoch_loss = state.epoch_seconds = 0.0
+    if state.last_epoch_is_best:
+        state.best_weights = {name: t.to("cpu", copy=True) for name, t in state.weights.items()}

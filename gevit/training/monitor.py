@@ -47,7 +47,7 @@ class Monitor:
         if report.ends_epoch:
             epoch = state.history[-1]
             scalars["validation/accuracy"] = score = epoch["validation_accuracy"]
-            if score == state.best_accuracy:
+            if state.last_epoch_is_best:
                 self.save_model(self.folder / MODEL_FILE)
         if self.writer:
             for name, value in scalars.items():

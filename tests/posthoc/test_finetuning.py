@@ -127,3 +127,17 @@ def test_the_commands(tmp_path, data, monkeypatch):
         Invariant.load(path / "model.safetensors") for path in (tmp_path / "broken", run)
     )
     assert all(map(torch.equal, resumed.state_dict().values(), whole.state_dict().values()))
+
+
+def small_vit(**settings):
+    return create_model("vit_mnist", image_size=12, depth=1, **settings).eval()
+
+
+def test_a_run_saves_the_weights_that_it_tests(tmp_path, data, monkeypatch):
+    monkeypatch.setattr("gevit.training.loop.accuracy", lambda *_: 0.5)  # nothing beats the start
+    save_model(model := small_vit(num_classes=2), start := tmp_path / "vit.safetensors")
+    posthoc(
+        "finetune", start, "--data", tmp_path / "data", "--epochs", 1, "--out", tmp_path / "run"
+    )
+    saved = Invariant.load(tmp_path / "run" / "model.safetensors")
+    assert all(map(torch.equal, saved.model.parameters(), model.parameters()))
