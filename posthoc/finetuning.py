@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from gevit.data import Examples, Splits
 from gevit.models import Classifier, ModelConfig
 from gevit.training import Recipe, fit, make_accelerator
+from gevit.training.classes import remember
 from gevit.training.evaluation import model_inputs, read_ahead
-from gevit.training.loop import remember
 from gevit_kernels.sizes import ceil_div
 from posthoc.aggregators import LEARNED, THUMBNAIL
 from posthoc.invariant import Invariant, Views

@@ -14,8 +14,8 @@ from gevit.files import holds
 from gevit.models import Classifier, open_model
 from gevit.models.factory import MODEL_FILE
 from gevit.training import Recipe
-from gevit.training.evaluation import class_numbers, in_model_classes, logits_for
-from gevit.training.loop import remember
+from gevit.training.classes import class_numbers, in_model_classes, remember
+from gevit.training.evaluation import logits_for
 from gevit.training.setup import Setup, read_data
 from posthoc.finetuning import Wrapped, default_recipe, freeze, trainee_for
 from posthoc.invariant import Invariant

@@ -61,7 +61,7 @@ def split_for(
 ) -> tuple["Splits", "Examples"]:
     """The dataset, and its split in the model's classes. `source` is where the model came from."""
     from gevit.data import Request, load_data
-    from gevit.training.evaluation import in_model_classes
+    from gevit.training.classes import in_model_classes
     from gevit.training.folder import RunFolder
 
     if split not in SPLITS:

@@ -1,6 +1,5 @@
 """A model's answers."""
 
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +7,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from gevit.data import Examples, Splits
+from gevit.data import Examples
 from gevit.data.transforms import as_floats
 from gevit.models import Classifier
 
@@ -42,32 +41,6 @@ def accuracy(
     if accelerator is not None:
         correct = accelerator.reduce(correct.to(accelerator.device), "sum")
     return int(correct) / len(examples)
-
-
-def class_numbers(model: Classifier, classes: tuple[str, ...]) -> list[int] | None:
-    """The model's number for each of `classes`, or None if it lacks one."""
-    # An ImageNet class, such as "n01440764 tench", also goes by its WordNet id.
-    names = [*model.class_names, *(re.sub(r"^(n\d{8}) .*", r"\1", n) for n in model.class_names)]
-    if set(classes) <= set(names):
-        return [names.index(name) % model.config.num_classes for name in classes]
-    if not model.config.classes and len(classes) == model.config.num_classes:
-        # Its classes have no names, so their order is all there is.
-        return list(range(len(classes)))
-    return None
-
-
-def in_model_classes(model: Classifier, data: Splits, examples: Examples) -> Examples:
-    """The examples, labelled by the model's numbers for their classes."""
-    if (numbers := class_numbers(model, data.classes)) is None:
-        unknown = next(name for name in data.classes if class_numbers(model, (name,)) is None)
-        raise ValueError(
-            f"the model has no class {unknown!r}; it has {summarise(model.class_names)}"
-        )
-    return Examples(examples.source, torch.tensor(numbers)[examples.labels], examples.rows)
-
-
-def summarise(classes: tuple[str, ...]) -> str:
-    return ", ".join(map(repr, classes[:10])) + ", ..." * (len(classes) > 10)
 
 
 def read_ahead(examples: Examples, batch_size: int) -> Iterator[Tensor]:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from gevit.data import Splits
 from gevit.models import Classifier
 from gevit.training.batches import DROPOUT, TrainingBatches, derive_seed, load_ahead
+from gevit.training.classes import remember
 from gevit.training.evaluation import accuracy
 from gevit.training.recipe import Recipe
 from gevit.training.step import Step, repeatable
@@ -110,14 +111,6 @@ def fit(
     step.release()
     model.load_state_dict(state.best_weights)
     return state
-
-
-def remember(model: Classifier, data: Splits) -> None:
-    """Note the dataset in the model's config, so that a later test keeps clear of what it saw."""
-    config = model.config
-    classes = config.classes or (data.classes if len(data.classes) == config.num_classes else ())
-    seen = tuple(dict.fromkeys([*config.trained_on, *data.marks]))
-    model.config = replace(config, classes=classes, trained_on=seen, data_seed=data.seed)
 
 
 def _seed(seed: int, gpus: list[torch.device]) -> None:

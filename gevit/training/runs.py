@@ -13,7 +13,8 @@ from accelerate.utils import broadcast_object_list
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from gevit.training.evaluation import accuracy, logits_for, summarise
+from gevit.training.classes import summarise
+from gevit.training.evaluation import accuracy, logits_for
 from gevit.training.folder import RunFolder
 from gevit.training.loop import State, fit
 from gevit.training.monitor import Monitor
