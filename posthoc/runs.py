@@ -111,5 +111,9 @@ def _model_and_data(options: dict[str, Any], console: Console) -> tuple[Wrapped,
         opened = Invariant(model, opened.group, opened.aggregate)
     parts = data.train, data.validation, data.test
     train, validation, test = (in_model_classes(model, data, part) for part in parts)
+    # Folders are listed as text, so "10" may come before "2", unlike in the model's outputs.
+    is_named = model.config.classes or set(data.classes) == set(model.class_names)
+    classes = model.class_names if is_named else data.classes
+    data = replace(data, train=train, validation=validation, test=test, classes=classes)
     remember(model, data)
-    return Wrapped(opened), replace(data, train=train, validation=validation, test=test)
+    return Wrapped(opened), data

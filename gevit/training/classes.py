@@ -36,8 +36,9 @@ def summarise(classes: tuple[str, ...]) -> str:
 
 
 def remember(model: Classifier, data: Splits) -> None:
-    """Note the dataset in the model's config, so that a later test keeps clear of what it saw."""
+    """Note the dataset in the model's config, so that a later test keeps clear of what it saw.
+    The data's classes must be in the order of the model's outputs."""
     config = model.config
-    classes = config.classes or (data.classes if len(data.classes) == config.num_classes else ())
+    classes = data.classes if len(data.classes) == config.num_classes else config.classes
     seen = tuple(dict.fromkeys([*config.trained_on, *data.marks]))
     model.config = replace(config, classes=classes, trained_on=seen, data_seed=data.seed)

@@ -141,3 +141,17 @@ def test_a_run_saves_the_weights_that_it_tests(tmp_path, data, monkeypatch):
     )
     saved = Invariant.load(tmp_path / "run" / "model.safetensors")
     assert all(map(torch.equal, saved.model.parameters(), model.parameters()))
+
+
+def test_numbered_classes_keep_their_outputs(tmp_path):
+    numbers = tuple(map(str, range(12)))  # as folders, 10 and 11 come before 2
+    for pair in zip(numbers[::2], numbers[1::2], strict=True):
+        folder = write_classes(tmp_path / "data", 6, pair)
+    save_model(small_vit(num_classes=12), start := tmp_path / "vit.safetensors")
+    posthoc("finetune", start, "--data", folder, "--epochs", 1, "--out", tmp_path / "run")
+    assert Invariant.load(tmp_path / "run" / "model.safetensors").model.class_names == numbers
+
+
+def test_outputs_are_named_after_the_classes_that_they_last_learned(data):
+    wrapped = Invariant(small_vit(num_classes=2, classes=("cat", "dog")))
+    assert finetune(wrapped, data, epochs=1).model.class_names == data.classes
