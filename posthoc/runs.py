@@ -41,8 +41,8 @@ def open_wrapped(
     image_size: int | None = None,
     to_train: bool = False,
 ) -> Wrapped:
-    """A saved wrapper keeps its group and aggregator unless others are named. Any other model is
-    wrapped, by default with D4 and the mean."""
+    """A saved wrapper keeps its head, and its group and aggregator unless others are named. Any
+    other model is wrapped, by default with D4 and the mean."""
     path = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
     if is_pretrained_name(source):
         invariant = Invariant(open_pretrained(source))
@@ -53,7 +53,9 @@ def open_wrapped(
     model: Any = invariant.model
     if image_size and isinstance(model, Classifier):
         model.config = replace(model.config, image_size=image_size)
-    rewrapped = Invariant(model, group or invariant.group, aggregate or invariant.aggregate)
+    group, aggregate = group or str(invariant.group), aggregate or invariant.aggregate
+    rewrapped = Invariant(model, group, aggregate, feature_dim=invariant.feature_dim)
+    rewrapped.place = invariant.place
     if rewrapped.aggregate == invariant.aggregate:  # its weights suit any group
         rewrapped.aggregator.load_state_dict(invariant.aggregator.state_dict())
     elif rewrapped.aggregate == "select" and not to_train:

@@ -13,6 +13,7 @@ from gevit.training.folder import RunFolder
 from posthoc import Invariant, finetune
 from posthoc.cli import app
 from posthoc.finetuning import Wrapped
+from posthoc.runs import open_wrapped
 from tests.gevit.datasets import write_classes
 from tests.helpers import error
 
@@ -155,3 +156,9 @@ def test_numbered_classes_keep_their_outputs(tmp_path):
 def test_outputs_are_named_after_the_classes_that_they_last_learned(data):
     wrapped = Invariant(small_vit(num_classes=2, classes=("cat", "dog")))
     assert finetune(wrapped, data, epochs=1).model.class_names == data.classes
+
+
+def test_the_commands_use_the_head_that_a_wrapper_was_saved_with(tmp_path):
+    wrapped, images = Invariant(small_vit(), "C4", "max", "mlp_head.1"), torch.rand(2, 1, 12, 12)
+    wrapped.save(path := tmp_path / "model.safetensors")
+    assert torch.equal(open_wrapped(str(path))(images), wrapped(images))
