@@ -83,16 +83,13 @@ def finetune(
 ) -> None:
     """Train a wrapped model's aggregator, its head, or all of it."""
     options = dict(locals(), command="posthoc finetune")
+    from gevit.models.factory import MODEL_FILE, model_file
     from posthoc.pretrained import is_pretrained_name
     from posthoc.runs import set_up
 
     if model and not is_pretrained_name(model):
         options["model"] = str(Path(model).resolve())
-        if (
-            out
-            and out.resolve() in (Path(model).resolve(), Path(model).resolve().parent)
-            and overwrite
-        ):
+        if overwrite and out and (out / MODEL_FILE).resolve() == model_file(Path(model)).resolve():
             raise ValueError(f"--overwrite would delete {model}, which the run starts from")
     start_run(options, set_up)
 

@@ -12,7 +12,7 @@ from gevit.cli.common import put_to_use
 from gevit.data import Request, Splits
 from gevit.files import holds
 from gevit.models import Classifier, open_model
-from gevit.models.factory import MODEL_FILE
+from gevit.models.factory import model_file
 from gevit.training import Recipe
 from gevit.training.classes import class_numbers, in_model_classes, remember
 from gevit.training.evaluation import logits_for
@@ -43,7 +43,7 @@ def open_wrapped(
 ) -> Wrapped:
     """A saved wrapper keeps its head, and its group and aggregator unless others are named. Any
     other model is wrapped, by default with D4 and the mean."""
-    path = Path(source) / MODEL_FILE if Path(source).is_dir() else Path(source)
+    path = model_file(Path(source))
     if is_pretrained_name(source):
         invariant = Invariant(open_pretrained(source))
     elif holds(path, KIND):

@@ -74,10 +74,15 @@ def _build(name: str, settings: dict[str, Any], backend: str) -> Classifier:
     return ARCHITECTURES[architecture_of(config)][1](config, backend)
 
 
+def model_file(path: Path) -> Path:
+    """A run's folder stands for its model."""
+    return path / MODEL_FILE if path.is_dir() else path
+
+
 def open_model(path: Path, preset: str | None = None, backend: str = "auto") -> Classifier:
     """A run's folder, a saved model or a state dict, in eval mode. Without `preset`, a state dict
     is taken for the published model that it fits."""
-    path = path / MODEL_FILE if path.is_dir() else path
+    path = model_file(path)
     if not path.is_file():
         raise FileNotFoundError(f"there is no model at {path}")
     if preset is None and is_safetensors(path):

@@ -162,3 +162,11 @@ def test_the_commands_use_the_head_that_a_wrapper_was_saved_with(tmp_path):
     wrapped, images = Invariant(small_vit(), "C4", "max", "mlp_head.1"), torch.rand(2, 1, 12, 12)
     wrapped.save(path := tmp_path / "model.safetensors")
     assert torch.equal(open_wrapped(str(path))(images), wrapped(images))
+
+
+def test_overwrite_is_refused_only_for_the_file_that_it_replaces(tmp_path, data):
+    options = "--data", tmp_path / "data", "--epochs", 1, "--out", tmp_path, "--overwrite"
+    save_model(small_vit(num_classes=2), start := tmp_path / "vit.safetensors")
+    assert posthoc("finetune", start, *options).exit_code == 0
+    assert start.exists()
+    assert "would delete" in posthoc("finetune", tmp_path / "model.safetensors", *options).output
