@@ -85,6 +85,8 @@ def write_tensors(
 def read_tensors(
     path: Path, kind: str, version: int, description: str
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    if path.is_dir():  # safetensors would say "No such device"
+        raise IsADirectoryError(f"{path} is a folder, not the file of {description}")
     try:
         with safetensors.safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[kind])

@@ -75,7 +75,10 @@ def split_for(
     shape = config.in_channels, config.image_size
     request = Request(config.data_seed, *shape, trained_on=config.trained_on, for_training=False)
     splits = load_data(data, request, root)
-    return splits, in_model_classes(model, splits, getattr(splits, split))
+    examples = getattr(splits, split)
+    if not len(examples):
+        raise ValueError(f"the {split} split of {splits.name} is empty")
+    return splits, in_model_classes(model, splits, examples)
 
 
 def describe_split(splits: "Splits", examples: "Examples", split: str) -> str:

@@ -7,7 +7,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import nn
 
-from gevit import FusedGroupAttention, check_equivariance
+from gevit import FusedGroupAttention, check_equivariance, create_model, save_model
 from gevit.layers import GroupConv, LiftingConv
 from gevit.plots.inside import attention_weights
 from gevit_kernels.attention import reference
@@ -158,3 +158,11 @@ def test_profile_says_what_was_run_and_what_was_extrapolated(tmp_path, monkeypat
     assert "too large" in gevit(*options).output
     assert read_csv(tmp_path / "profile.csv")[0]["fused_epoch"] == "extrapolated"
     assert "--epochs needs --data" in gevit(*options, "--epochs", 1).output
+
+
+def test_an_empty_split_is_refused(tmp_path):
+    save_model(create_model("gcnn", num_classes=2), model := tmp_path / "model.safetensors")
+    for split in "train", "test":  # validation takes each class's only training image
+        write_classes(tmp_path / "data" / split, 2)
+    result = gevit("evaluate", model, "--data", tmp_path / "data", "--split", "train")
+    assert (result.exit_code, "is empty" in result.output) == (1, True)

@@ -146,6 +146,8 @@ def test_other_mistakes_are_named(tmp_path):
         create_model("vit")
     with pytest.raises(FileNotFoundError):
         create_model("gevit_small", checkpoint=tmp_path / "missing.pt")
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        load_model(tmp_path)
     save_file({}, tmp_path / "new.safetensors", {"gevit": json.dumps({"format_version": 99})})
     with pytest.raises(ValueError, match=r"has format 99.*upgrade gevit"):
         load_model(tmp_path / "new.safetensors")
