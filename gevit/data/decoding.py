@@ -13,6 +13,7 @@ from torch import Tensor
 TIFF_STARTS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 PNG_START, PNG_DEPTH = b"\x89PNG", 24  # and where its bits per sample are
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = range(3)  # TIFF's photometric interpretations
+ASSOCIATED_ALPHA = 1  # TIFF's name for an alpha that the colours are already multiplied by
 # For each EXIF orientation: whether to mirror, and then how many anticlockwise quarter turns.
 ORIENTATIONS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 
@@ -98,7 +99,8 @@ def _tiff_pixels(page: Any) -> np.ndarray:
     )
     if page.photometric == WHITE_IS_ZERO:
         pixels[..., :colours] = 1 - pixels[..., :colours]
-    return _upright(_on_white(pixels), page.tags.valueof("Orientation"))
+    pixels = _on_white(pixels, is_premultiplied=ASSOCIATED_ALPHA in page.extrasamples)
+    return _upright(pixels, page.tags.valueof("Orientation"))
 
 
 def _pillow_pixels(image: Image.Image) -> np.ndarray:
@@ -121,10 +123,11 @@ def _scaled(samples: np.ndarray) -> np.ndarray:
     return pixels if samples.dtype.kind == "f" else pixels / np.iinfo(samples.dtype).max
 
 
-def _on_white(pixels: np.ndarray) -> np.ndarray:
-    if pixels.shape[2] % 2:
+def _on_white(pixels: np.ndarray, is_premultiplied: bool = False) -> np.ndarray:
+    if pixels.shape[2] in (1, 3):  # no alpha
         return pixels
-    return pixels[..., :-1] * pixels[..., -1:] + (1 - pixels[..., -1:])
+    colours, alpha = pixels[..., :-1], pixels[..., -1:]
+    return (colours if is_premultiplied else colours * alpha) + (1 - alpha)
 
 
 def _upright(pixels: np.ndarray, orientation: int | None) -> np.ndarray:

@@ -70,6 +70,15 @@ def test_deep_files_with_alpha_or_odd_channels(tmp_path):
         read(tmp_path / "bands.tif")
 
 
+def test_premultiplied_white_stays_white_at_any_depth(tmp_path):
+    for half in np.uint8(128), np.uint16(32768):
+        samples = np.full((2, 2, 4), half)
+        tifffile.imwrite(
+            tmp_path / "a.tif", samples, photometric="rgb", extrasamples=["assocalpha"]
+        )
+        assert np.allclose(read(tmp_path / "a.tif"), 1)
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_tiffs_of_any_depth_are_turned_as_their_tag_says(tmp_path, orientation):
     grey, tags = PIXELS[..., 0], [(274, "H", 1, orientation)]
