@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from gevit.cli import common
 from gevit.cli.common import DATA_HELP, BatchSize, Mirrored, Root, console, print_table, unset
-from gevit.cli.look import ImageFile, picture_from
+from gevit.cli.plot import ImageFile, picture_from
 from gevit.cli.train import Augment, LabelSmoothing, Out, Overwrite, Precision, Resume, start_run
 from gevit.cli.use import Csv, Data, Images, Split, describe_split, report_predictions, split_for
 
