@@ -20,6 +20,7 @@ from posthoc.aggregators import (
     thumbnails_of,
 )
 from posthoc.maps import aggregate_maps, check_classes
+from posthoc.outputs import run
 from posthoc.views import canonical, chunks, make_view
 
 NEED_CLASSES = "sum", "most_likely", "most_certain"
@@ -173,7 +174,7 @@ class Invariant(nn.Module):
                 yield element, output[rows], None if features is None else features[rows]
 
     def _run(self, images: Tensor, arguments: Any, options: Any) -> tuple[Tensor, Tensor | None]:
-        output, features = heads.run(self.model, self.place, images, *arguments, **options)
+        output, features = run(self.model, self.place.name, images, *arguments, **options)
         is_needed = output.dim() == 2 and self.aggregate in ON_FEATURES
         if features is None and is_needed and self.place.source in ("given", "guessed"):
             raise ValueError(

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from gevit.extras import require
 from gevit.models import Classifier, ModelConfig
-from posthoc.heads import Head, find_head, run
+from posthoc.heads import find_head
+from posthoc.outputs import run
 
 LIBRARIES = "timm", "hf", "torchvision"
 UNTRAINED = "(untrained)"  # names the outputs of a head that the checkpoint lacked
@@ -43,7 +44,7 @@ class Pretrained(Classifier):
         return self.network.get_submodule(self.head_name or "")
 
     def classify(self, inputs: Tensor) -> Tensor:
-        return run(self.network, Head(None, "absent"), inputs)[0]
+        return run(self.network, None, inputs)[0]
 
 
 def is_pretrained_name(source: str) -> bool:
