@@ -78,11 +78,14 @@ class Group:
         """[G]: the index of h_a⁻¹."""
         return self.products().argmin(dim=1)
 
+    def left_quotients(self) -> Tensor:
+        """[G, G]: the index of h_a⁻¹ h_b."""
+        return self.products()[self.inverses()]
+
     def relative_elements(self) -> Tensor:
         """[G, G, G]: at [v, g, m], the index of h_v⁻¹ h_g h_m⁻¹ h_g."""
-        products = self.products()
-        left_quotients = products[self.inverses()]  # h_a⁻¹ h_b
-        return products[left_quotients[:, :, None], left_quotients.T]
+        quotients = self.left_quotients()
+        return self.products()[quotients[:, :, None], quotients.T]
 
     def window_coordinates(self, window: int) -> tuple[Tensor, Tensor]:
         """The y and the x of M_v (x, y), each [G, window, window], for offsets scaled to ±1."""
@@ -108,7 +111,7 @@ class Group:
 
     def transform_features(self, features: Tensor, element: int) -> Tensor:
         """Apply it to [..., G, H, W], where it also permutes the group axis."""
-        sources = self.products()[self.inverses()[element]]
+        sources = self.left_quotients()[element]
         return self.transform(features, element)[..., sources, :, :]
 
 

@@ -8,7 +8,17 @@ from typer import Argument, Option
 from gevit.cli import common
 from gevit.cli.common import DATA_HELP, BatchSize, Mirrored, Root, console, print_table, unset
 from gevit.cli.plot import ImageFile, picture_from
-from gevit.cli.train import Augment, LabelSmoothing, Out, Overwrite, Precision, Resume, start_run
+from gevit.cli.train import (
+    Augment,
+    Fraction,
+    LabelSmoothing,
+    Out,
+    Overwrite,
+    Precision,
+    Resume,
+    WeightDecay,
+    start_run,
+)
 from gevit.cli.use import Csv, Data, Images, Split, describe_split, report_predictions, split_for
 
 if TYPE_CHECKING:
@@ -56,9 +66,7 @@ def finetune(
     model: Annotated[str | None, Argument(help=MODEL_HELP, show_default=False)] = None,
     data: Annotated[str | None, unset(DATA_HELP, "none")] = None,
     root: Root = None,
-    fraction: Annotated[
-        float | None, unset("The share of the training images to use.", "1")
-    ] = None,
+    fraction: Fraction = None,
     group: GroupName = None,
     aggregate: Aggregate = None,
     regime: Annotated[
@@ -70,7 +78,7 @@ def finetune(
     learning_rate: Annotated[
         float | None, unset("", "0.003; 0.0001 for whole", "--learning-rate", "--lr", min=0)
     ] = None,
-    weight_decay: Annotated[float | None, unset("", "0.01", min=0)] = None,
+    weight_decay: WeightDecay = None,
     label_smoothing: LabelSmoothing = None,
     precision: Precision = None,
     augment: Augment = None,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from gevit.data import Examples
+from gevit.seeding import seeded
 from gevit.training.evaluation import model_inputs, read_ahead
 from posthoc.aggregators import AGGREGATORS, LEARNED, thumbnails_of
 from posthoc.finetuning import Wrapped
@@ -19,8 +20,7 @@ class Comparison:
         self.model, own = model.eval(), model.invariant
         self.wrappers = dict.fromkeys(AGGREGATORS, own)
         self.untrained = [name for name in LEARNED if name != own.aggregate]
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded(0):
             for name in self.untrained:
                 self.wrappers[name] = Invariant(
                     own.model, own.group, name, own.head, feature_dim=own.feature_dim

@@ -13,6 +13,7 @@ from gevit.data import Request, Splits
 from gevit.files import holds
 from gevit.models import Classifier, open_model
 from gevit.models.factory import model_file
+from gevit.seeding import seeded
 from gevit.training import Recipe
 from gevit.training.classes import class_numbers, in_model_classes, remember
 from gevit.training.evaluation import logits_for
@@ -79,8 +80,7 @@ def set_up(options: dict[str, Any], device: torch.device, console: Console) -> S
     if not (options.get("model") and options.get("data")):
         raise ValueError("a new run needs a MODEL and --data")
     regime, chosen = options["regime"], default_recipe(options["regime"])
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(options.get("seed", 0))
+    with seeded(options.get("seed", 0)):
         model, data = _model_and_data(options, console)
     chosen["augment"] = data.augment if regime == "whole" else ()
     recipe, invariant = Recipe.of(chosen | options), model.invariant

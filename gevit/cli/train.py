@@ -10,6 +10,8 @@ from typer import Option
 from gevit.cli.common import DATA_HELP, Root, console, unset
 
 PRESETS_OWN = "the preset's"
+Fraction = Annotated[float | None, unset("The share of the training images to use.", "1")]
+WeightDecay = Annotated[float | None, unset("", "0.01", min=0)]
 Precision = Annotated[str | None, unset("fp32, or mixed bf16 or fp16.", "fp32")]
 Augment = Annotated[
     str | None,
@@ -26,9 +28,7 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace a run in --out."
 def train(
     data: Annotated[str | None, unset(DATA_HELP, "digits: 5,000 bundled ones, rotated")] = None,
     root: Root = None,
-    fraction: Annotated[
-        float | None, unset("The share of the training images to use.", "1")
-    ] = None,
+    fraction: Fraction = None,
     image_size: Annotated[int | None, unset("The side to resize to.", "the data's", min=1)] = None,
     model: Annotated[
         str | None, unset("A preset; `gevit info` lists them.", "hybrid_lifted")
@@ -45,7 +45,7 @@ def train(
     learning_rate: Annotated[
         float | None, unset("", "0.01; 0.001 for a ViT", "--learning-rate", "--lr", min=0)
     ] = None,
-    weight_decay: Annotated[float | None, unset("", "0.01", min=0)] = None,
+    weight_decay: WeightDecay = None,
     label_smoothing: LabelSmoothing = None,
     optimizer: Annotated[str | None, unset("muon, adamw or adam.", "muon; adamw for a ViT")] = None,
     schedule: Annotated[str | None, unset("cosine, linear or constant.", "cosine")] = None,

@@ -72,7 +72,7 @@ class _Convolution(nn.Module):
         self.weight = nn.Parameter(torch.empty(out_channels, in_channels, elements, basis.shape[1]))
         self.bias = nn.Parameter(torch.zeros(out_channels))
         nn.init.normal_(self.weight, std=self.weight[0].numel() ** -0.5)
-        sources = self.group.products()[self.group.inverses()]  # at [v, m]: h_v⁻¹ h_m
+        sources = self.group.left_quotients()  # at [v, m]: h_v⁻¹ h_m
         self.register_buffer("basis", basis.to(self.weight), persistent=False)
         self.register_buffer("sources", sources.to(self.weight.device), persistent=False)
 

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from gevit.data import Examples
 from gevit.data.transforms import as_floats, restain, rotate
 from gevit.models import ModelConfig
+from gevit.seeding import seeded
 from gevit.training.recipe import Recipe
 
 LARGEST_SHIFT = 1 / 12  # of the side
@@ -50,8 +51,8 @@ class TrainingBatches(Dataset[Batch]):
         order = _order(len(self.examples), derive_seed(self.recipe.seed, ORDER, epoch))
         batch = self.examples[order[place * self.size :][: self.size][self.share]]
         images = self.config.shaped(batch.images)
-        with torch.random.fork_rng(devices=[]):  # torchvision draws from the global generator
-            torch.default_generator.manual_seed(derive_seed(self.recipe.seed, AUGMENTATION, step))
+        # torchvision draws from the global generator.
+        with seeded(derive_seed(self.recipe.seed, AUGMENTATION, step)):
             return self._augment(images, batch.labels)
 
     def _augment(self, images: Tensor, labels: Tensor) -> Batch:

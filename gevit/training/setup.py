@@ -6,12 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from gevit.data import NAMES, Request, Splits, load_data
 from gevit.models import PRESETS, Classifier, create_model, save_model
 from gevit.models.factory import check_preset
 from gevit.models.vit import ViTConfig
+from gevit.seeding import seeded
 from gevit.training.recipe import PRESET_RECIPES, Recipe
 
 DEFAULTS: dict[str, Any] = {
@@ -67,8 +66,7 @@ def set_up(options: dict[str, Any], data: Splits | None = None) -> Setup:
     recipe = Recipe.of(chosen | PRESET_RECIPES.get(options["model"], {}) | options)
 
     overrides = {"patch_size": options["patch_size"]} if options["patch_size"] else {}
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(recipe.seed)
+    with seeded(recipe.seed):
         model = create_model(
             options["model"],
             options["group"],
