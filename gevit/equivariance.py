@@ -79,7 +79,8 @@ def check_equivariance(
     off_grid = errors(partial(_turn, degrees=angle), disc=True)
     worst = torch.tensor(on_grid, dtype=torch.float64).amax(0).tolist()
     layers = [
-        LayerError(*key[:2], *pair) for key, *pair in zip(upright, worst, off_grid, strict=True)
+        LayerError(name, kind, on, off)
+        for (name, kind, _), on, off in zip(upright, worst, off_grid, strict=True)
     ]
     return EquivarianceReport(group, angle, tolerance, layers)
 
@@ -94,9 +95,8 @@ def trace(model: nn.Module, inputs: Tensor) -> dict[tuple[str, str, int], Tensor
         )
         if (tensor := next(tensors, None)) is not None:
             calls = sum(key[0] == name for key in outputs)
-            outputs[name, type(module).__name__, calls] = (
-                tensor.detach().clone()
-            )  # the next may work in place
+            # A copy, since the next layer may work in place.
+            outputs[name, type(module).__name__, calls] = tensor.detach().clone()
 
     with ExitStack() as hooks, evaluating(model):
         for name, module in model.named_modules():

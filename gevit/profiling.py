@@ -41,8 +41,8 @@ def noise_patches(examples: int, side: int) -> Splits:
     """Stands in for data, since a step's time does not depend on its pixels."""
     source = torch.randint(256, (8, 3, side, side), dtype=torch.uint8)
     rows = torch.arange(examples) % len(source)
-    parts = [Examples(source, rows % 2, rows)] * 3
-    return Splits("noise", (), parts[0], parts[1], parts[2], ("0", "1"), **PCAM)
+    part = Examples(source, rows % 2, rows)
+    return Splits("noise", (), part, part, part, ("0", "1"), **PCAM)
 
 
 def options_for(patch_size: int, window: int, options: dict[str, Any]) -> dict[str, Any]:
@@ -88,8 +88,9 @@ def _time_steps(setup: Setup) -> Timing:
         step.eagerly(images, labels)  # compiles
     setup.model.zero_grad()
     peak = peak_bytes(lambda: step.eagerly(images, labels), device)
-    for _ in range((EAGER_CALLS + 1) * step.is_graphed):
-        step(images, labels, 0.0)
+    if step.is_graphed:
+        for _ in range(EAGER_CALLS + 1):  # the last one captures the graph
+            step(images, labels, 0.0)
     seconds = median_seconds(lambda: step(images, labels, 0.0), device, TIMED_SECONDS)
     return Timing(size, seconds / size * batches.size * batches.per_epoch, peak)
 

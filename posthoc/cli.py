@@ -55,7 +55,7 @@ def evaluate(
     comparison = Comparison(wrapped)
     scores = comparison.accuracies(examples, batch_size)
     rows = (
-        (n, f"{score:.2%}", "untrained" * (n in comparison.untrained))
+        (n, f"{score:.2%}", "untrained" if n in comparison.untrained else "")
         for n, score in scores.items()
     )
     print_table(["Aggregator", "Accuracy", ""], rows)

@@ -28,9 +28,13 @@ REGIMES: dict[str, dict[str, Any]] = {
 }
 
 
-def default_recipe(regime: str) -> dict[str, Any]:
+def _check_regime(regime: str) -> None:
     if regime not in REGIMES:
         raise ValueError(f"unknown regime {regime!r}; choose from {', '.join(REGIMES)}")
+
+
+def default_recipe(regime: str) -> dict[str, Any]:
+    _check_regime(regime)
     return REGIMES[regime] | {"optimizer": "adamw", "cuda_graph": False}
 
 
@@ -70,7 +74,9 @@ class OnFeatures(Classifier):
     def __init__(self, invariant: Invariant, sample: Views) -> None:
         classes = sample.logits.shape[2]
         super().__init__(_RowsConfig(in_channels=1, image_size=1, num_classes=classes), "auto")
-        self.parts = nn.ModuleList([invariant.aggregator, *[invariant.head] * sample.has_head])  # type: ignore[list-item]
+        self.parts = nn.ModuleList([invariant.aggregator])
+        if sample.has_head and invariant.head is not None:
+            self.parts.append(invariant.head)
         self.whole, self.has_head = (invariant,), sample.has_head  # in a tuple, so not a submodule
         self.shape = sample.features.shape[1:]
 
@@ -95,7 +101,7 @@ class OnFeatures(Classifier):
 
 
 def freeze(invariant: Invariant, regime: str) -> None:
-    default_recipe(regime)
+    _check_regime(regime)
     if regime == "none" and invariant.aggregate not in LEARNED:
         raise ValueError(
             f"aggregate={invariant.aggregate!r} has nothing to train in the regime 'none'; "
@@ -180,10 +186,8 @@ def finetune(
         std=std,
     )
     accelerator = make_accelerator(precision=chosen.precision)
-    device, model = (
-        next(trained.parameters()).device,
-        Wrapped(trained, config).to(accelerator.device),
-    )
+    device = next(trained.parameters()).device
+    model = Wrapped(trained, config).to(accelerator.device)
     fit(*trainee_for(model, data, chosen, regime), chosen, accelerator, from_trained=True)
     if isinstance(trained.model, Classifier):
         remember(trained.model, data)

@@ -69,9 +69,8 @@ def feature_width(model: Any, head: Head) -> int | None:
         whole = model.get_submodule(head.name)
         for module in whole.modules():
             if isinstance(module, nn.Linear | nn.Conv2d):
-                takes_maps = (
-                    isinstance(module, nn.Conv2d) and module is not whole
-                )  # as SqueezeNet's
+                # A convolution inside the head works on maps, as SqueezeNet's does.
+                takes_maps = isinstance(module, nn.Conv2d) and module is not whole
                 return module.weight.shape[0 if takes_maps else 1]
     config = getattr(model, "config", None)
     for owner, name in (

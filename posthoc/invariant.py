@@ -74,11 +74,8 @@ class Invariant(nn.Module):
             )
         self.feature_dim = feature_dim or heads.feature_width(model, self.place)
         self.aggregator = make_aggregator(aggregate, self.group, self.feature_dim)
-        for parameter in model.parameters():
-            self.aggregator.to(
-                parameter.device, parameter.dtype if parameter.is_floating_point() else None
-            )
-            break
+        if (first := next(model.parameters(), None)) is not None:
+            self.aggregator.to(first.device, first.dtype if first.is_floating_point() else None)
         self.training = self.aggregator.training = model.training
 
     @property
@@ -164,9 +161,8 @@ class Invariant(nn.Module):
         self, images: Tensor, arguments: Any, options: Any
     ) -> Iterator[tuple[int, Tensor, Tensor | None]]:
         """Each element, with the model's output and the head's input for its view."""
-        most = (
-            0 if _has_tensors(arguments, options) else self.chunk_size
-        )  # they fit one view's batch
+        # Tensors among the further arguments fit one view's batch, so views cannot share a call.
+        most = 0 if _has_tensors(arguments, options) else self.chunk_size
         for elements, batch in chunks(images, self.group, most):
             output, features = self._run(batch, arguments, options)
             for index, element in enumerate(elements):

@@ -34,9 +34,10 @@ def aggregate_maps(outputs: Iterable[tuple[int, Tensor]], group: Group, aggregat
                 f"one view, and {list(maps.shape)} for another turned back; "
                 "pass square images, and a model whose maps have their channels first"
             )
-        total = (
-            maps if total is None else total.maximum(maps) if aggregate == "max" else total + maps
-        )
+        if total is None:
+            total = maps
+        else:
+            total = total.maximum(maps) if aggregate == "max" else total + maps
         count = count + covered
     assert total is not None
     if aggregate != "max":

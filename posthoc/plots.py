@@ -33,15 +33,10 @@ def plot_probabilities(model: Wrapped, image: Tensor) -> Figure:
                 x, y, f"{chance:.2f}", ha="center", va="center", c="w" if chance > 0.5 else "k"
             )
     names = [as_text(model.class_names[label][:24]) for label in shown]
-    axes.set_xticks(
-        range(len(shown)),
-        names,
-        rotation=30 * any(len(n) > 4 for n in names),
-        ha="right" if any(len(n) > 4 for n in names) else "center",
-    )
-    axes.set_yticks(
-        range(len(chances)), [n + " (untrained)" * (n in comparison.untrained) for n in chances]
-    )
+    rotation, alignment = (30, "right") if max(map(len, names)) > 4 else (0, "center")
+    axes.set_xticks(range(len(shown)), names, rotation=rotation, ha=alignment)
+    rows = [f"{name} (untrained)" if name in comparison.untrained else name for name in chances]
+    axes.set_yticks(range(len(rows)), rows)
     axes.set(title=f"Class probabilities under {model.invariant.group}", xlabel="class")
     return figure
 

@@ -54,12 +54,9 @@ def is_pretrained_name(source: str) -> bool:
 def open_pretrained(source: str) -> Pretrained:
     """`source` is timm:NAME, hf:NAME_OR_FOLDER or torchvision:NAME."""
     library, _, name = source.partition(":")
+    openers = {"timm": _timm, "hf": _hf, "torchvision": _torchvision}
     try:
-        network, architecture, side, settings = {
-            "timm": _timm,
-            "hf": _hf,
-            "torchvision": _torchvision,
-        }[library](name)
+        network, architecture, side, settings = openers[library](name)
     except (RuntimeError, KeyError) as error:
         raise ValueError(f"cannot open {source}: {error}") from error
     config = PretrainedConfig(

@@ -35,9 +35,8 @@ def save(wrapped: "Invariant", path: Path) -> None:
         "architecture": architecture,
         "config": asdict(model.config) if architecture and isinstance(model, Classifier) else None,
     }
-    state = {
-        name: tensor.to("cpu", copy=True) for name, tensor in wrapped.state_dict().items()
-    }  # unties shared weights
+    # Copies, since safetensors refuses weights that are tied.
+    state = {name: tensor.to("cpu", copy=True) for name, tensor in wrapped.state_dict().items()}
     write_tensors(path, state, KIND, FORMAT_VERSION, header)
 
 
@@ -52,16 +51,14 @@ def load(kind: type["Invariant"], path: Path, model: nn.Module | None) -> "Invar
         raise ValueError(
             f"{path} wraps a model of your own: pass one like it, as Invariant.load(path, model)"
         )
-    place, sizes = (
-        Head(**header["head"]),
-        {name: header[name] for name in ("feature_dim", "chunk_size")},
-    )
+    place = Head(**header["head"])
     wrapped = kind(
         model,
         header["group"],
         header["aggregate"],
         place.name or (None if place.source == "unknown" else False),
-        **sizes,
+        feature_dim=header["feature_dim"],
+        chunk_size=header["chunk_size"],
     )
     wrapped.place = place
     try:

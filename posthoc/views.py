@@ -59,13 +59,9 @@ def chunks(images: Tensor, group: Group, most_images: int) -> Iterator[tuple[lis
     step = max(most_images // max(images.shape[0], 1), 1)
     for elements in by_shape.values():
         for start in range(0, len(elements), step):
-            views = [
-                make_view(images, group, element) for element in elements[start : start + step]
-            ]
-            yield (
-                elements[start : start + step],
-                torch.cat(views) if views[1:] else views[0].contiguous(),
-            )
+            chosen = elements[start : start + step]
+            views = [make_view(images, group, element) for element in chosen]
+            yield chosen, torch.cat(views) if len(views) > 1 else views[0].contiguous()
 
 
 def canonical(images: Tensor, group: Group) -> Tensor:

@@ -44,10 +44,10 @@ def check(
     network = ready_model(
         model, preset, backend, mirrored=False, group=own_group, image_size=image_size
     )
-    network.config = config = replace(
-        network.config, image_size=image_size or network.config.image_size
-    )
-    coarse = 2, config.in_channels, *[max(config.image_size // 4, 2)] * 2
+    if image_size:
+        network.config = replace(network.config, image_size=image_size)
+    side = max(network.config.image_size // 4, 2)  # smooth once it is resized
+    coarse = 2, network.config.in_channels, side, side
     noise = torch.rand(coarse, generator=torch.Generator().manual_seed(0))
     inputs = model_inputs(network, read_image(image)[None] if image else noise)
     report = check_equivariance(network, inputs, group, angle, tolerance)

@@ -58,8 +58,12 @@ def plot(
         "attention": lambda: plots.plot_attention(network, picture, layer, pixel),
         "features": lambda: plots.plot_features(network, picture, layer, channel),
     }
-    applying = ["turning"] + ["positions", "attention"] * hasattr(network.config, "window")
-    for name in kind or applying + ["features"] * hasattr(network.config, "group"):
+    applying = ["turning"]
+    if hasattr(network.config, "window"):
+        applying += ["positions", "attention"]
+    if hasattr(network.config, "group"):
+        applying.append("features")
+    for name in kind or applying:
         plots.save_figure(drawings[name](), out / f"{name}.png")
         console().print(f"Wrote {out / name}.png")
 

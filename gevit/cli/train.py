@@ -77,10 +77,8 @@ def start_run(arguments: dict[str, Any], set_up: Any) -> None:
         raise ValueError("--resume needs the run's folder as --out")
     from gevit.training.runs import run_training
 
-    out, screen = (
-        out or Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{uuid4().hex[:4]}"),
-        console(),
-    )
+    out = out or Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{uuid4().hex[:4]}")
+    screen = console()
     metrics = run_training(set_up, options, out, screen, resume, overwrite)
     tested = metrics["examples"]["test"]
     screen.print(f"Test accuracy: {metrics['test_accuracy']:.1%} on {tested:,} images")

@@ -112,15 +112,18 @@ def report_predictions(
     network = open_model()
     chances, failures = predict_files(network, paths, batch_size)
     names = network.class_names
-    rows = [(str(path), names[row.index(max(row))], max(row), row) for path, row in chances.items()]
+    best = {path: names[row.index(max(row))] for path, row in chances.items()}
     if csv:
         header = ["file", "class", "probability", *(f"p({name})" for name in names)]
-        write_csv(
-            csv, [header, *([*row[:2], *(round(p, 6) for p in (row[2], *row[3]))] for row in rows)]
-        )
+        rows = [
+            [str(path), best[path], *(round(chance, 6) for chance in (max(row), *row))]
+            for path, row in chances.items()
+        ]
+        write_csv(csv, [header, *rows])
         console().print(f"Wrote {len(rows):,} predictions to {csv}")
     else:
-        print_table(["File", "Class", "Probability"], ((*row[:2], f"{row[2]:.1%}") for row in rows))
+        lines = ((str(path), best[path], f"{max(row):.1%}") for path, row in chances.items())
+        print_table(["File", "Class", "Probability"], lines)
     for failure in failures:
         console(errors=True).print(f"Error: {printable(failure)}")
     if failures:

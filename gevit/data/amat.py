@@ -63,7 +63,8 @@ def _rows(text: IO[str]) -> Iterator[np.ndarray]:
     for number, line in enumerate(text, 1):
         if not (line := line.translate(separators).strip()):
             continue
-        if not (started := started or _is_data(line)):
+        started = started or _is_data(line)
+        if not started:
             continue
         try:
             row = np.loadtxt([line], np.float32, ndmin=1)

@@ -31,12 +31,12 @@ def image_folder(folder: Path, request: Request) -> Splits:
     keys = [_digest(b"%d %s" % (request.seed, name)) for name in names]
     parts = _labelled(listings, _source(paths, request), keys)
 
-    name = f"the images in {folder}" + f" (not reading {', '.join(unread)})" * bool(unread)
+    name = f"the images in {folder}"
+    if unread:
+        name += f" (not reading {', '.join(unread)})"
     if len(parts) == 1 and not request.for_training and not _was_seen(paths, keys, request):
-        name, parts = (
-            f"all of {name}",
-            dict.fromkeys(["train", "validation", "test"], parts["train"]),
-        )
+        name = f"all of {name}"
+        parts = dict.fromkeys(["train", "validation", "test"], parts["train"])
     if parts.keys() == {"train", "validation"}:  # as in Imagenette, whose `val` is for reporting
         parts["test"] = parts.pop("validation")
     for split in "test", "validation":

@@ -30,9 +30,8 @@ class Convolutions(nn.Sequential):
             if stage:
                 self.append(SymmetricMaxPool())
             for width in widths:
-                self.append(
-                    kind(config.group, self.channels, width, size, size // 2 * config.padded)
-                )
+                padding = size // 2 if config.padded else 0
+                self.append(kind(config.group, self.channels, width, size, padding))
                 self.append(Norm(width, swish=not config.relu, backend=backend))
                 if config.relu:
                     self.append(nn.ReLU())

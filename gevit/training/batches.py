@@ -74,9 +74,10 @@ class TrainingBatches(Dataset[Batch]):
         if "flip" in augment:
             images = torch.where(flip.view(-1, 1, 1, 1) < 0.5, images.flip(-1), images)
         if "rotate" in augment or "shift" in augment:
-            reach = LARGEST_SHIFT * images.shape[-1] * ("shift" in augment)
+            reach = LARGEST_SHIFT * images.shape[-1] if "shift" in augment else 0.0
+            largest_angle = 2 * math.pi if "rotate" in augment else 0.0
             shifts = ((2 * torch.stack([x, y], dim=1) - 1) * reach).round()
-            images = rotate(images, 2 * math.pi * turn * ("rotate" in augment), shifts)
+            images = rotate(images, largest_angle * turn, shifts)
         if "mixup" in augment:
             from torchvision.transforms.v2 import MixUp
 
@@ -98,7 +99,12 @@ def load_ahead(batches: TrainingBatches, start: int, accelerator: Accelerator) -
         not isinstance(batches.examples.source, Tensor) or "randaugment" in batches.recipe.augment
     )
     cores = (os.cpu_count() or 1) // int(os.getenv("LOCAL_WORLD_SIZE", "1"))
-    workers = cores - 1 if on_gpu else cores // 4 * is_slow
+    if on_gpu:
+        workers = cores - 1
+    elif is_slow:
+        workers = cores // 4
+    else:
+        workers = 0
     return DataLoader(
         batches,
         batch_size=None,

@@ -24,12 +24,8 @@ class Monitor:
         progress: Progress,
         step: int,
     ) -> None:
-        self.save_model, self.folder, self.marks, self.progress = (
-            save_model,
-            folder,
-            marks,
-            progress,
-        )
+        self.save_model, self.folder = save_model, folder
+        self.marks, self.progress = marks, progress
         self.bar = progress.add_task("Training", total=None, completed=step)
         self.saved_at = time.monotonic()
         self.writer: Any = None

@@ -49,9 +49,8 @@ class Optimizer:
         for group, momentum in zip(self.matrices, self.momenta, strict=True):
             grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in group]
             grad = torch.stack(grads).flatten(2)
-            update = _orthogonalise(
-                grad.lerp_(momentum.lerp_(grad, 1 - MUON_MOMENTUM), MUON_MOMENTUM)
-            )
+            momentum.lerp_(grad, 1 - MUON_MOMENTUM)
+            update = _orthogonalise(grad.lerp_(momentum, MUON_MOMENTUM))  # Nesterov's
             update *= rate * max(grad.shape[1] / grad.shape[2], 1) ** 0.5
             torch._foreach_mul_(group, 1 - rate * self.weight_decay)
             torch._foreach_sub_(group, update.reshape(-1, *group[0].shape).unbind())

@@ -81,11 +81,9 @@ def _train(setup: Setup, folder: RunFolder, accelerator: Accelerator, console: C
             progress = stack.enter_context(Progress(*columns, console=console))
             monitor = Monitor(setup.save_model, folder, marks, progress, state.step)
             stack.callback(monitor.close)
-        trainee, from_trained = (
-            setup.trainee or (setup.model, setup.data),
-            setup.trainee is not None,
-        )
-        return fit(*trainee, setup.recipe, accelerator, monitor, state, from_trained)
+        model, data = setup.trainee or (setup.model, setup.data)
+        from_trained = setup.trainee is not None
+        return fit(model, data, setup.recipe, accelerator, monitor, state, from_trained)
 
 
 def _agreed(options: dict[str, Any], saved: dict[str, Any], out: Path) -> dict[str, Any]:

@@ -43,8 +43,12 @@ class Setup:
 
 def with_whole_paths(options: dict[str, Any]) -> dict[str, Any]:
     """So that a run resumes from any working directory."""
-    is_path = {"root": options.get("root"), "data": options.get("data", NAMES[0]) not in NAMES}
-    return options | {name: str(Path(options[name]).resolve()) for name in is_path if is_path[name]}
+    options = dict(options)
+    if options.get("root"):
+        options["root"] = str(Path(options["root"]).resolve())
+    if "data" in options and options["data"] not in NAMES:
+        options["data"] = str(Path(options["data"]).resolve())
+    return options
 
 
 def read_data(options: dict[str, Any], request: Request) -> Splits:

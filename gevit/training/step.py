@@ -41,10 +41,8 @@ def repeatable(strict: bool) -> Iterator[None]:
     """cuDNN's and SDPA's gradients would otherwise vary from run to run. Unless `strict`, a layer
     that has no repeatable gradient gives a warning and not an error."""
     settings: Any = torch.utils.deterministic
-    was_on, filled = (
-        torch.are_deterministic_algorithms_enabled(),
-        settings.fill_uninitialized_memory,
-    )
+    filled = settings.fill_uninitialized_memory
+    was_on = torch.are_deterministic_algorithms_enabled()
     was_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=not strict)
     settings.fill_uninitialized_memory = False
