@@ -89,7 +89,11 @@ def read_tensors(
         raise IsADirectoryError(f"{path} is a folder, not the file of {description}")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})[kind])
+            metadata = file.metadata() or {}
+            ours = [name for name, text in metadata.items() if text.startswith('{"format_version"')]
+            if ours and kind not in ours:
+                raise ValueError(f"{path} is a file of the kind {ours[0]!r}, not {description}")
+            header = json.loads(metadata[kind])
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, KeyError) as error:
         raise ValueError(f"{path} is damaged, or is not {description} that gevit saved") from error

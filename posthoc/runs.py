@@ -53,6 +53,9 @@ def open_wrapped(
         invariant = Invariant(open_model(path))
     model: Any = invariant.model
     if image_size and isinstance(model, Classifier):
+        is_built_in = getattr(model.config, "global_attention", False)
+        if to_train and is_built_in and image_size != model.config.image_size:
+            raise ValueError(f"{source} has global attention, which fixes its image size")
         model.config = replace(model.config, image_size=image_size)
     group, aggregate = group or str(invariant.group), aggregate or invariant.aggregate
     rewrapped = Invariant(model, group, aggregate, feature_dim=invariant.feature_dim)

@@ -16,6 +16,11 @@ KIND = "gevit"
 
 def save_model(model: Classifier, path: str | Path) -> None:
     """Write the model's weights and its whole config to one safetensors file."""
+    if not isinstance(model, Classifier):
+        raise TypeError(
+            f"save_model takes a model from create_model, not a {type(model).__name__}; "
+            "an Invariant has its own save"
+        )
     check_model_name(Path(path))
     header = {"architecture": architecture_of(model.config), "config": asdict(model.config)}
     write_tensors(Path(path), model.state_dict(), KIND, FORMAT_VERSION, header)

@@ -1,4 +1,4 @@
-"""Matching a model's classes with a dataset's."""
+"""Matching a model with a dataset: its classes, and what it has seen of it."""
 
 import re
 from dataclasses import replace
@@ -39,6 +39,11 @@ def remember(model: Classifier, data: Splits) -> None:
     """Note the dataset in the model's config, so that a later test keeps clear of what it saw.
     The data's classes must be in the order of the model's outputs."""
     config = model.config
+    if config.trained_on and config.data_seed != data.seed:
+        raise ValueError(
+            f"the model trained with the data seed {config.data_seed}, not {data.seed}; under "
+            "another seed, images that it has seen would move into the test"
+        )
     classes = data.classes if len(data.classes) == config.num_classes else config.classes
     seen = tuple(dict.fromkeys([*config.trained_on, *data.marks]))
     model.config = replace(config, classes=classes, trained_on=seen, data_seed=data.seed)

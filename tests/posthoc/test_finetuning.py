@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from typer.testing import CliRunner
 
-from gevit import create_model, save_model
-from gevit.data import load_data
+from gevit import create_model, load_model, save_model
+from gevit.data import Request, load_data
 from gevit.training import accuracy
 from gevit.training.folder import RunFolder
 from posthoc import Invariant, finetune
@@ -85,6 +85,28 @@ def test_a_finetuned_model_is_not_tested_on_what_it_saw(tmp_path, data):
     wrapped = Invariant(create_model("vit_mnist", num_classes=2, image_size=12, depth=1))
     finetune(wrapped, data, epochs=1).save(path := tmp_path / "model.safetensors")
     assert "on 6 test images" in posthoc("evaluate", path, "--data", tmp_path / "data").output
+
+
+def test_another_data_seed_is_refused(tmp_path, data):
+    wrapped = Invariant(create_model("vit_mnist", num_classes=2, image_size=12, depth=1))
+    trained = finetune(wrapped, data, epochs=1)
+    with pytest.raises(ValueError, match="data seed 0, not 1"):
+        finetune(trained, load_data(tmp_path / "data", Request(seed=1)), epochs=1)
+
+
+def test_a_wrapper_is_not_taken_for_a_model(tmp_path):
+    wrapped, path = Invariant(create_model("vit_mnist", depth=1)), tmp_path / "model.safetensors"
+    with pytest.raises(TypeError, match="its own save"):
+        save_model(wrapped, path)
+    wrapped.save(path)
+    with pytest.raises(ValueError, match="of the kind 'posthoc', not a model"):
+        load_model(path)
+
+
+def test_global_attention_keeps_its_image_size(tmp_path, data):
+    save_model(create_model("gevit_global", image_size=16), start := tmp_path / "m.safetensors")
+    options = "--data", tmp_path / "data", "--image-size", 12, "--out", tmp_path / "run"
+    assert "fixes its image size" in posthoc("finetune", start, *options).output
 
 
 def test_the_commands(tmp_path, data, monkeypatch):
