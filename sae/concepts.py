@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,12 +47,14 @@ def embed_words(
 ) -> Tensor:
     """They are kept in the folder `cache`, since a vocabulary may take minutes."""
     key = hashlib.sha256(repr((encoder.spec.weights, PROMPT, words)).encode()).hexdigest()[:12]
-    if not (path := cache / f"words-{key}.safetensors").exists():
-        starts = progress.track(range(0, len(words), WORDS_AT_A_TIME), description="Reading words")
-        prompts = [PROMPT.format(word) for word in words]
-        vectors = [encoder.embed_text(prompts[i : i + WORDS_AT_A_TIME]) for i in starts]
-        Embeddings(torch.cat(vectors), words).save(path)
-    return read_embeddings(path)[:]
+    path = cache / f"words-{key}.safetensors"
+    with suppress(FileNotFoundError, ValueError):  # a damaged file is made again
+        return read_embeddings(path)[:]
+    starts = progress.track(range(0, len(words), WORDS_AT_A_TIME), description="Reading words")
+    prompts = [PROMPT.format(word) for word in words]
+    vectors = torch.cat([encoder.embed_text(prompts[i : i + WORDS_AT_A_TIME]) for i in starts])
+    Embeddings(vectors, words).save(path)
+    return vectors
 
 
 def nearest_words(directions: Tensor, words: Sequence[str], vectors: Tensor) -> dict[int, str]:

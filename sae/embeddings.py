@@ -118,15 +118,18 @@ def read_embeddings(path: str | Path) -> Embeddings:
     path = Path(path)
     if holds(path, KIND):
         tensors, header = read_tensors(path, KIND, FORMAT_VERSION, "embeddings")
-        return Embeddings(
-            tensors["vectors"],
-            unpack_names(tensors["names"]),
-            header["encoder"] and EncoderSpec(**header["encoder"]),
-            header["folder"] and Path(header["folder"]),
-            tensors.get("stamps"),
-            header["file"] and Path(header["file"]),
-            header["edition"],
-        )
+        try:
+            return Embeddings(
+                tensors["vectors"],
+                unpack_names(tensors["names"]),
+                header["encoder"] and EncoderSpec(**header["encoder"]),
+                header["folder"] and Path(header["folder"]),
+                tensors.get("stamps"),
+                header["file"] and Path(header["file"]),
+                header["edition"],
+            )
+        except (KeyError, ValueError) as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}")
     if path.suffix.lower() not in _READERS:

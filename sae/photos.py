@@ -4,6 +4,7 @@ New embeddings go to small journal files beside it, so a killed run loses second
 """
 
 import glob
+import hashlib
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -81,6 +82,18 @@ def embed_folder(folder: Path, path: Path, encoder: "Encoder", progress: Progres
             part_path.unlink()
         remove_partial(path.parent, glob.escape(path.name))
     return Update(embeddings, embedded, gone, len(wanted) - embedded)
+
+
+def embed_cached(folder: Path, cache: Path, encoder: "Encoder", progress: Progress) -> Embeddings:
+    """They are kept in the folder `cache`, in a file that is made again if it is damaged."""
+    key = hashlib.sha256(bytes(folder.resolve()) + str(encoder.spec).encode()).hexdigest()[:12]
+    path = cache / f"images-{key}.safetensors"
+    try:
+        saved_embeddings(path)
+    except (FileExistsError, ValueError):
+        for file in path, *_journal(path):
+            file.unlink(missing_ok=True)
+    return embed_folder(folder, path, encoder, progress).embeddings
 
 
 def _follow_moves(known: dict[File, Tensor], files: list[File], folder: Path) -> int:

@@ -1,6 +1,5 @@
 """`sae evaluate`"""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -111,17 +110,15 @@ def _from_search(
     from sae.collection import Collection
     from sae.embeddings import read_embeddings
     from sae.evaluation import Evaluation, predict
-    from sae.photos import embed_folder
+    from sae.photos import embed_cached
 
     collection = Collection(folder)
     index = collection.index_for(metric)
 
     def codes_of(source: Path) -> tuple[Any, Any]:
         if source.is_dir():
-            key = hashlib.sha256(bytes(source.resolve())).hexdigest()[:12]
             with progress_bars() as progress:
-                cache = folder / f"images-{key}.safetensors"
-                embeddings = embed_folder(source, cache, collection.encoder, progress).embeddings
+                embeddings = embed_cached(source, folder, collection.encoder, progress)
         else:
             embeddings = read_embeddings(source)
         collection.embeddings.origin.check(embeddings.origin)

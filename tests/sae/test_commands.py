@@ -195,6 +195,35 @@ def test_evaluate_searches_and_reads_its_own_predictions(own, tmp_path, metric):
     )
 
 
+@pytest.fixture
+def evaluate(own):
+    """The command that searches for one photo."""
+    draw_photo(Path("queries/q.png"), 0)
+    Path("truth.csv").write_text("q,album0/0\n")
+    return "evaluate", "--queries", "queries", "--truth", "truth.csv"
+
+
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-2] + b"??"])
+def test_a_damaged_cache_is_made_again(own, evaluate, damage):
+    Path("words.txt").write_text("\n".join(WORDS))
+    name = "name", "--vocabulary", "words.txt", "--overwrite"
+    for command, pattern in (evaluate, "images-*"), (name, "words-*"):
+        expected = sae(*command).stdout
+        (cache,) = own.glob(pattern)
+        cache.write_bytes(damage(cache.read_bytes()))
+        with pytest.raises(ValueError, match=cache.name):
+            read_embeddings(cache)
+        assert sae(*command).stdout == expected
+        read_embeddings(cache)
+
+
+def test_queries_are_embedded_again_for_another_encoder(indexed, own, evaluate, tiny_clip):
+    sae(*evaluate)
+    (own / "embeddings.safetensors").unlink()
+    sae("index", indexed / "photos", "--encoder", tiny_clip, "--retrain", "-k", 4)
+    sae(*evaluate)
+
+
 @pytest.mark.parametrize("preset", ["gcnn", "vit_mnist"])
 def test_a_trained_model_is_an_encoder_until_it_changes(preset, indexed, tmp_path):
     save_model(create_model(preset), tmp_path / "model.safetensors")
