@@ -53,10 +53,7 @@ def evaluate(
     from sae.pictures import plot_evaluation
 
     out = out or (index if queries else Path()) / EVALUATION_FOLDER
-    files = [out / file.name for file in (METRICS_FILE, PLOTS_FILE, PREDICTIONS_FILE)]
-    is_ours = files[0].exists() and "micro_ap" in json.loads(files[0].read_bytes())
-    if not is_ours and (taken := [file for file in files[: 3 if queries else 2] if file.exists()]):
-        raise FileExistsError(f"{taken[0]} is not from an earlier evaluation; choose another --out")
+    _check_out(out, saves_predictions=queries is not None)
     settings: dict[str, Any] = {
         "truth": truth,
         "queries": queries,
@@ -71,14 +68,30 @@ def evaluate(
         evaluation, edition = _from_search(index, queries, truth, background, metric, k)
         settings |= {"metric": metric, "k": k, "index": edition}
     figures = evaluation.summary(k, threshold)
-    write_json(files[0], figures | {"settings": {n: str(v) for n, v in settings.items() if v}})
-    save_figure(plot_evaluation(evaluation), files[1])
+    given = {name: str(value) for name, value in settings.items() if value}
+    write_json(out / METRICS_FILE.name, figures | {"settings": given})
+    save_figure(plot_evaluation(evaluation), out / PLOTS_FILE.name)
     if queries:
-        evaluation.predictions.save(files[2])
+        evaluation.predictions.save(out / PREDICTIONS_FILE.name)
     print_table(
         ["Metric", "Value"], ((n, "none" if v is None else f"{v:.6f}") for n, v in figures.items())
     )
     console(errors=True).print(f"Wrote {printable(str(out))}")
+
+
+def _check_out(out: Path, saves_predictions: bool) -> None:
+    """Only what the last evaluation wrote may be replaced."""
+    try:
+        last = json.loads((out / METRICS_FILE.name).read_bytes())
+    except (FileNotFoundError, ValueError):
+        last = None
+    is_ours = isinstance(last, dict) and "micro_ap" in last
+    others = [] if is_ours else [METRICS_FILE, PLOTS_FILE]
+    if saves_predictions and not (is_ours and "queries" in last.get("settings", {})):
+        others.append(PREDICTIONS_FILE)
+    for path in (out / file.name for file in others):
+        if path.exists():
+            raise FileExistsError(f"the last evaluation did not write {path}; choose another --out")
 
 
 def _from_file(path: Path, truth: Path | None, positives: int | None) -> "Evaluation":

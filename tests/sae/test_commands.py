@@ -224,6 +224,16 @@ def test_queries_are_embedded_again_for_another_encoder(indexed, own, evaluate, 
     sae(*evaluate)
 
 
+def test_evaluate_replaces_only_its_own_files(evaluate):
+    (theirs := Path("predictions.csv")).write_text("q,album0/0,1\n")
+    sae("evaluate", "--predictions", theirs, "--truth", "truth.csv", "--out", ".")
+    assert "did not write predictions.csv" in sae(*evaluate, "--out", ".", fails=True).output
+    assert theirs.read_text() == "q,album0/0,1\n"
+    for text in "", "0.5", '{"loss": 1}\n{"loss": 0}':
+        Path("metrics.json").write_text(text)
+        assert "did not write metrics.json" in sae(*evaluate, "--out", ".", fails=True).output
+
+
 @pytest.mark.parametrize("preset", ["gcnn", "vit_mnist"])
 def test_a_trained_model_is_an_encoder_until_it_changes(preset, indexed, tmp_path):
     save_model(create_model(preset), tmp_path / "model.safetensors")
