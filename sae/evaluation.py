@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -26,18 +25,20 @@ def predict(
     """A score is the cosine, or minus the L1 distance. With `background` codes, each query's mean
     score with its nearest few of those is subtracted, so that one threshold suits all queries.
     The pairs `without`, one at most for a query, are passed over."""
-    distances, ids = index.search(queries, k + bool(without))
-    scores = float(index.metric == "cosine") - distances.double()
-    if background is not None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"several queries have the name {repeated[0]!r}")
+    distances, ids = index.search(queries, k + 1 if without else k)
+    distances = distances.cpu().double()
+    if background is None:
+        scores = (1 if index.metric == "cosine" else 0) - distances
+    else:
         others = Index.from_codes(background, index.metric, normalise=index.normalise)
-        usual = (
-            others.search(queries, BACKGROUND_NEIGHBOURS)[0].cpu().double().mean(1, keepdim=True)
-        )
-        scores = usual - distances.cpu().double()
+        nearest, _ = others.search(queries, BACKGROUND_NEIGHBOURS)
+        scores = nearest.cpu().double().mean(1, keepdim=True) - distances
     kept: dict[Pair, float] = {}
-    for query, *found in zip(names, ids.tolist(), scores.tolist(), strict=True):
-        pairs = (((query, str(id_)), score) for id_, score in zip(*found, strict=True))
-        kept.update(islice((item for item in pairs if item[0] not in without), k))
+    for query, its_ids, its_scores in zip(names, ids.tolist(), scores.tolist(), strict=True):
+        found = [((query, str(id_)), score) for id_, score in zip(its_ids, its_scores, strict=True)]
+        kept.update([(pair, score) for pair, score in found if pair not in without][:k])
     return Predictions(kept)
 
 

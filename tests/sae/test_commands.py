@@ -234,6 +234,12 @@ def test_evaluate_replaces_only_its_own_files(evaluate):
         assert "did not write metrics.json" in sae(*evaluate, "--out", ".", fails=True).output
 
 
+def test_queries_that_share_a_name_are_refused(evaluate):
+    torch.save({"vectors": torch.eye(2, 24), "names": ["q", "q"]}, "queries.pt")
+    result = sae("evaluate", "--queries", "queries.pt", "--truth", "truth.csv", fails=True)
+    assert "several queries have the name 'q'" in result.output
+
+
 @pytest.mark.parametrize("preset", ["gcnn", "vit_mnist"])
 def test_a_trained_model_is_an_encoder_until_it_changes(preset, indexed, tmp_path):
     save_model(create_model(preset), tmp_path / "model.safetensors")
