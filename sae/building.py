@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from rich.progress import Progress
@@ -13,11 +13,15 @@ from gevit.files import locked, remove_partial
 from sae.autoencoder import SparseAutoencoder
 from sae.collection import Collection, index_of
 from sae.embeddings import Embeddings, read_embeddings
+from sae.encoder_spec import EncoderSpec
 from sae.ids import as_ids
 from sae.index import Index
 from sae.layout import EMBEDDINGS_FILE, INDEX_FILE, autoencoder_file
 from sae.photos import embed_folder, saved_embeddings
 from sae.training import train
+
+if TYPE_CHECKING:
+    from sae.encoders import Encoder
 
 # The choice of benchmarks/copy_detection.py.
 RECIPE: dict[str, Any] = {"k": 64, "whiten": 0.2}
@@ -25,16 +29,10 @@ RECIPE: dict[str, Any] = {"k": 64, "whiten": 0.2}
 
 def embed_photos(photos: Path, path: Path, progress: Progress, **choices: Any) -> Embeddings:
     """`choices` are an `Encoder`'s. Those that are None stay as they were in an earlier run."""
-    from sae.encoders import Encoder
-
     if not photos.is_dir():
         raise FileNotFoundError(f"there is no folder {photos}")
     earlier = next((part.encoder for part in saved_embeddings(path)), None)
-    kept = {name: getattr(earlier, name) for name in choices} if earlier else {}
-    encoder = Encoder(
-        **kept | {name: value for name, value in choices.items() if value is not None}
-    )
-    update = embed_folder(photos, path, encoder, progress)
+    update = embed_folder(photos, path, _open_encoder(earlier, choices), progress)
     progress.console.print(
         f"{len(update.embeddings):,} images: {update.embedded:,} embedded, "
         f"{update.removed:,} removed, {update.skipped:,} skipped"
@@ -81,8 +79,6 @@ def build(
         store = out / EMBEDDINGS_FILE
         if source.is_dir():
             embeddings = embed_photos(source, store, progress, **choices)
-        elif source.resolve() == store.resolve():
-            embeddings = saved_embeddings(store)[0]  # which refuses a file of the user's
         else:
             embeddings = _import(source, store, photos, **choices)
         model = model or train_with_progress(embeddings, progress, **RECIPE | (recipe or {}))
@@ -93,6 +89,13 @@ def build(
         index.save(out / INDEX_FILE)
     progress.console.print(f"Indexed {len(index):,} images in {printable(str(out))}")
     return Collection(out)
+
+
+def _open_encoder(earlier: EncoderSpec | None, choices: dict[str, Any]) -> "Encoder":
+    from sae.encoders import Encoder
+
+    kept = {name: getattr(earlier, name) for name in choices} if earlier else {}
+    return Encoder(**kept | {name: value for name, value in choices.items() if value is not None})
 
 
 def _open_autoencoder(path: Path) -> SparseAutoencoder:
@@ -112,23 +115,19 @@ def _current_autoencoder(out: Path) -> SparseAutoencoder | None:
     return SparseAutoencoder.load(saved[-1]) if saved else None
 
 
-def _import(file: Path, path: Path, photos: Path | None, **choices: Any) -> Embeddings:
-    embeddings, earlier = read_embeddings(file), saved_embeddings(path)
-    as_ids(embeddings.labels).check_new([])
-    for part in earlier:
-        is_same = part.file == file.resolve() or (
-            part.file and part.labels == embeddings.labels and torch.equal(part[:], embeddings[:])
-        )
-        if not is_same:
-            raise ValueError(
-                f"{path.parent} indexes {part.file or part.folder}; choose another --out"
-            )
+def _import(file: Path, store: Path, photos: Path | None, **choices: Any) -> Embeddings:
+    earlier = saved_embeddings(store)  # which refuses a file of the user's in that place
+    if file.resolve() == store.resolve():
+        embeddings = earlier[0]
+    else:
+        embeddings = replace(read_embeddings(file), file=file.resolve())
+        as_ids(embeddings.labels).check_new([])
+        for part in earlier:
+            _check_same_source(part, embeddings, store.parent)
     known = earlier[0] if earlier else embeddings
     spec = embeddings.encoder or known.encoder
-    if chosen := {name: value for name, value in choices.items() if value is not None}:
-        from sae.encoders import Encoder
-
-        encoder = Encoder(**chosen)
+    if any(value is not None for value in choices.values()):
+        encoder = _open_encoder(spec, choices)
         spec = encoder.spec
         width = encoder.embed_images([encoder.prepare(torch.zeros(1, 1, 1))]).shape[1]
         if width != embeddings.width:
@@ -136,4 +135,12 @@ def _import(file: Path, path: Path, photos: Path | None, **choices: Any) -> Embe
         if embeddings.encoder not in (None, spec):
             raise ValueError(f"{file} was made by {embeddings.encoder}, not by {spec}")
     folder = (photos or embeddings.folder or known.folder or file.parent).resolve()
-    return replace(embeddings, encoder=spec, folder=folder, file=file.resolve())
+    return replace(embeddings, encoder=spec, folder=folder)
+
+
+def _check_same_source(old: Embeddings, new: Embeddings, out: Path) -> None:
+    """The file may have changed, or have moved, but not both."""
+    if old.file == new.file:
+        return
+    if not (old.file and old.labels == new.labels and torch.equal(old[:], new[:])):
+        raise ValueError(f"{out} indexes {old.file or old.folder}; choose another --out")

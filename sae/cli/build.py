@@ -24,7 +24,8 @@ InvariantGroup = Annotated[
     ),
 ]
 ImageSize = Annotated[
-    int | None, unset("The side to stretch images to.", "the encoder's", min=1, max=4096)
+    int | None,
+    unset("The side to stretch images to.", "as before, or the encoder's", min=1, max=4096),
 ]
 
 

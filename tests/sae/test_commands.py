@@ -240,6 +240,19 @@ def test_queries_that_share_a_name_are_refused(evaluate):
     assert "several queries have the name 'q'" in result.output
 
 
+def test_the_encoder_of_a_file_of_embeddings_can_be_named_later(indexed, tiny_clip, own):
+    np.save("theirs.npy", Collection().embeddings[:].numpy())
+    options = "--out", "new", "--autoencoder", own
+    sae("index", "theirs.npy", *options)
+    encoder = "--encoder", tiny_clip, "--invariant", "D4"
+    sae("index", "new/embeddings.safetensors", *options, *encoder, "--photos", indexed)
+    named = Collection("new").embeddings
+    assert (named.encoder, named.folder) == (Collection().embeddings.encoder, indexed)
+
+    sae("index", "theirs.npy", *options, "--encoder", shutil.copytree(tiny_clip, "moved"))
+    assert Collection("new").embeddings.encoder.invariant == "D4"
+
+
 @pytest.mark.parametrize("preset", ["gcnn", "vit_mnist"])
 def test_a_trained_model_is_an_encoder_until_it_changes(preset, indexed, tmp_path):
     save_model(create_model(preset), tmp_path / "model.safetensors")
