@@ -75,7 +75,8 @@ def build(
             remove_partial(out, name)
         model = model or (None if retrain else _current_autoencoder(out))
         if model and not (recipe or {}).items() <= (model.recipe or {}).items():
-            raise ValueError("-k and --whiten are for a new autoencoder; add --retrain")
+            remedy = "leave them out with --autoencoder" if autoencoder else "add --retrain"
+            raise ValueError(f"-k and --whiten are for a new autoencoder; {remedy}")
         store = out / EMBEDDINGS_FILE
         if source.is_dir():
             embeddings = embed_photos(source, store, progress, **choices)

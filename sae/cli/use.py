@@ -40,6 +40,8 @@ def search(
         raise ValueError("give one of an image, --text or --duplicates")
     if metric and image is None:
         raise ValueError("--metric is for a search by image; text goes by cosine, and copies by L1")
+    if farthest and duplicates:
+        raise ValueError("--farthest is for a search by image or text")
     from sae.collection import Collection, reasons
 
     _check_sheet(sheet)

@@ -253,6 +253,13 @@ def test_the_encoder_of_a_file_of_embeddings_can_be_named_later(indexed, tiny_cl
     assert Collection("new").embeddings.encoder.invariant == "D4"
 
 
+def test_options_that_do_not_go_together(indexed, own):
+    index = "index", indexed / "photos", "-k", 5
+    assert "add --retrain" in sae(*index, fails=True).output
+    assert "leave them out" in sae(*index, "--autoencoder", own, fails=True).output
+    assert "--farthest is for" in sae("search", "--duplicates", "--farthest", fails=True).output
+
+
 @pytest.mark.parametrize("preset", ["gcnn", "vit_mnist"])
 def test_a_trained_model_is_an_encoder_until_it_changes(preset, indexed, tmp_path):
     save_model(create_model(preset), tmp_path / "model.safetensors")
