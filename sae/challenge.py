@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from gevit.data.images import is_image
+from gevit.data.images import SUFFIXES
 from gevit.files import write_csv
 from sae.spreadsheets import Row, read_rows
 
@@ -37,11 +37,14 @@ class Names:
         self.loose: dict[str, list[str]] = {}
         self.short: dict[str, list[str]] = {}
         for name in sorted(self.exact):
-            whole, last = _loose(name), _loose(name).rpartition("/")[2]
+            whole = _loose(name)
             for key in {whole, _stem(whole)}:
                 self.loose.setdefault(key, []).append(name)
-            for key in {last, _stem(last), _stem(last).lstrip("0")} - {""} if are_all else ():
-                self.short.setdefault(key, []).append(name)
+            if are_all:
+                last = whole.rpartition("/")[2]
+                stem = _stem(last)
+                for key in {last, stem, stem.lstrip("0")} - {""}:
+                    self.short.setdefault(key, []).append(name)
 
     def find(self, id_: str) -> str | None:
         if id_ in self.exact:
@@ -55,7 +58,11 @@ class Names:
         return found[0] if found else None
 
     def _like(self, key: str) -> list[str]:
-        return self.loose.get(key) or [n for n in self.loose.get(_stem(key), []) if not is_image(n)]
+        """The id or the name may lack the suffix, but two suffixes must agree."""
+        if key in self.loose:
+            return self.loose[key]
+        stem = _stem(key)
+        return [name for name in self.loose.get(stem, []) if _loose(name) == stem]
 
 
 def read_truth(path: Path, queries: Names, references: Names) -> set[Pair]:
@@ -129,4 +136,6 @@ def _loose(name: str) -> str:
 
 
 def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if is_image(name) else name
+    """Of a name in lower case. A `Path` would take most of an evaluation's time."""
+    stem, _, suffix = name.rpartition(".")
+    return stem if stem and f".{suffix}" in SUFFIXES else name

@@ -95,6 +95,12 @@ def test_an_id_finds_its_name_only_where_that_is_sure():
         Names(names).find("1.png")
 
 
+def test_an_id_may_lack_the_suffix_of_a_name_that_starts_with_a_dot():
+    names = Names(["./a/1.png", "../b/2"], are_all=False)
+    ids = "./a/1", "../b/2.JPG", "./a/1.jpg"
+    assert [names.find(id_) for id_ in ids] == ["./a/1.png", "../b/2", None]
+
+
 @pytest.mark.parametrize("are_all", [True, False])
 @pytest.mark.parametrize(
     "text",
