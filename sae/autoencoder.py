@@ -52,7 +52,8 @@ class SparseAutoencoder(nn.Module):
         if kind not in KINDS:
             raise ValueError(f"unknown kind {kind!r}; choose from {', '.join(KINDS)}")
         d_in, d_sae, k = map(operator.index, (d_in, d_sae, k))
-        column_dtype(d_in), column_dtype(d_sae)
+        for width in d_in, d_sae:
+            column_dtype(width)  # refuses a width that is out of range
         if kind.endswith("topk") and not 1 <= k <= d_sae:
             raise ValueError(f"k must be from 1 to d_sae, which is {d_sae}; got {k}")
         self.d_in, self.d_sae, self.kind, self.k = d_in, d_sae, kind, k
@@ -75,7 +76,8 @@ class SparseAutoencoder(nn.Module):
             x = as_embeddings(x)
         if not isinstance(x, Embeddings):
             return marked(self._codes(x), self.origin)
-        (origin := self.origin).check(x.origin)
+        origin = self.origin
+        origin.check(x.origin)
         with torch.no_grad():
             parts = [
                 self._codes(x[i : i + STREAMED_ROWS]) for i in range(0, len(x) or 1, STREAMED_ROWS)

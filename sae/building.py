@@ -62,7 +62,7 @@ def build(
     photos: Path | None = None,
     recipe: dict[str, Any] | None = None,
     **choices: Any,
-) -> Collection:
+) -> None:
     """`source` is a folder of photos or a file of embeddings, whose images may be in `photos`.
     `recipe` changes how a new autoencoder is trained, and `choices` are the encoder's."""
     if not source.exists():
@@ -89,7 +89,6 @@ def build(
         model.save(autoencoder_file(out, model.fingerprint))
         index.save(out / INDEX_FILE)
     progress.console.print(f"Indexed {len(index):,} images in {printable(str(out))}")
-    return Collection(out)
 
 
 def _open_encoder(earlier: EncoderSpec | None, choices: dict[str, Any]) -> "Encoder":

@@ -95,7 +95,7 @@ def read_truth(path: Path, queries: Names, references: Names) -> set[Pair]:
 
 def read_predictions(path: Path) -> Predictions:
     scores: dict[Pair, float] = {}
-    marked: set[Pair] | None = None
+    marked: set[Pair] = set()
     columns = PAIR_COLUMNS | {"score": "score|similarity", "correct": "correct"}
     rows = list(read_rows(path, columns, optional=1))
     with_commas = [row for row in rows if "," in row.cells["score"]]
@@ -106,18 +106,19 @@ def read_predictions(path: Path) -> Predictions:
         )
     for row in rows:
         score, pair = _score(row), (row.cells["query_id"], row.cells["reference_id"])
-        if not all(pair) or pair in scores:
-            fault = f"the pair {', '.join(pair)} is repeated" if all(pair) else "an id is missing"
-            raise ValueError(f"{row.place}: {fault}")
+        if not all(pair):
+            raise ValueError(f"{row.place}: an id is missing")
+        if pair in scores:
+            raise ValueError(f"{row.place}: the pair {', '.join(pair)} is repeated")
         scores[pair] = score
         if (mark := row.cells.get("correct")) is not None:
             if mark.lower() not in MARKS:
                 raise ValueError(f"{row.place}: `correct` must be 0 or 1, not {mark!r}")
-            marked = set() if marked is None else marked
-            marked.update([pair] * MARKS[mark.lower()])
+            if MARKS[mark.lower()]:
+                marked.add(pair)
     if not scores:
         raise ValueError(f"{path} holds no predictions")
-    return Predictions(scores, marked)
+    return Predictions(scores, marked if "correct" in rows[0].cells else None)
 
 
 def _score(row: Row) -> float:

@@ -72,9 +72,11 @@ def write_saelens(folder: Path, state: State, settings: Settings) -> None:
         "normalize_activations": "none",
         "metadata": {"sae_lens_version": "6.0.0"},  # the layout of this config
     }
+    if "k" in settings:
+        config["k"] = settings["k"]
     with atomic_file(folder / SAELENS_FILE) as file:
         file.write(safetensors.torch.save(tensors))
-    write_json(folder / CONFIG, config | {name: settings[name] for name in settings.keys() & {"k"}})
+    write_json(folder / CONFIG, config)
 
 
 def _saelens(tensors: State, config: Settings) -> tuple[State, Settings]:

@@ -208,10 +208,10 @@ class Index:
         ids = as_ids(given)
         segments = [segment for segment in self._segments if len(segment[1])]
         ids.check_new([own for _, own in segments])
-        table, _ = segment = self._segment(self._scaled(rows, "codes"), ids)
+        table, _ = self._segment(self._scaled(rows, "codes"), ids)
         if stored_values(table.rows).data_ptr() == stored_values(rows).data_ptr():
             table.rows = table.rows.clone()  # the caller may write to its own
-        segments.append(segment)
+        segments.append((table, ids))
         while len(segments) > 1 and 2 * len(segments[-1][1]) >= len(segments[-2][1]):
             segments[-2:] = [self._merged(segments[-2:])]
         self._segments, self.origin = segments, self.origin.filled_from(origin)

@@ -100,6 +100,8 @@ def _follow_moves(known: dict[File, Tensor], files: list[File], folder: Path) ->
     """A file that turns up in another folder keeps its embedding. Returns how many are gone."""
     names = {file[0] for file in files}
     missing = [file for file in known if file[0] not in names]
+    if not missing:
+        return 0
     for parent in {folder / place for file in missing for place in Path(file[0]).parents}:
         if parent.is_symlink() and not parent.exists():
             raise FileNotFoundError(
@@ -107,7 +109,7 @@ def _follow_moves(known: dict[File, Tensor], files: list[File], folder: Path) ->
             )
     looks = Counter((Path(file[0]).name, *file[1:]) for file in missing)
     rows = {(Path(file[0]).name, *file[1:]): known[file] for file in missing}
-    for file in files if missing else []:
+    for file in files:
         look = Path(file[0]).name, *file[1:]
         # Whole seconds, as archives have, may be the same for two folders' tiles of one name.
         if file not in known and looks[look] == 1 and file[2] % 10**9:

@@ -147,7 +147,9 @@ def train(
         batches = (batch @ whitening.matrix for batch in batches)
     scale = _start_from(model, next(batches))
     rate = learning_rate or (5e-4 if kind == "relu" else 1e-3)
-    trainer = Trainer(model, rate, SPIRE_L1 * (kind == "relu") if l1 is None else l1, scale)
+    if l1 is None:
+        l1 = SPIRE_L1 if kind == "relu" else 0.0
+    trainer = Trainer(model, rate, l1, scale)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         trainer.optimizer, lambda step: min((1 - step / steps) / DECAY_SHARE, 1)
     )

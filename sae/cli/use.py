@@ -61,12 +61,11 @@ def search(
     else:
         rows = ((hit.name, f"{hit.l1:.3f}", f"{hit.cosine:.3f}", *reasons(hit)) for hit in hits)
         print_table(["Image", "L1", "Cosine", "Shared", "Apart"], rows)
-    for hit in hits if sheet else []:
-        caption = "{}\nL1 {:.2f}, cosine {:.2f}\n{}\n{}".format(
-            Path(hit.name).name, hit.l1, hit.cosine, *reasons(hit)
-        )
-        tiles.append((collection.path_of(hit.name), caption))
-    _draw(sheet, image or text or "", tiles)
+    if sheet:
+        for hit in hits:
+            lines = Path(hit.name).name, f"L1 {hit.l1:.2f}, cosine {hit.cosine:.2f}", *reasons(hit)
+            tiles.append((collection.path_of(hit.name), "\n".join(lines)))
+        _draw(sheet, image or text or "", tiles)
 
 
 def name(
@@ -137,17 +136,13 @@ def _list_duplicates(
     collection: "Collection", radius: float, as_json: bool, sheet: Path | None
 ) -> None:
     found = collection.index.pairs(radius)
-    pairs = list(
-        zip(*(part[: None if as_json else TABLED_PAIRS].tolist() for part in found), strict=True)
-    )
+    most = None if as_json else TABLED_PAIRS
+    pairs = list(zip(*(part[:most].tolist() for part in found), strict=True))
     if len(pairs) < len(found[0]):
         console(errors=True).print(f"The nearest of {len(found[0]):,} pairs; --json lists all")
     if as_json:
-        print(
-            json.dumps(
-                [dict(zip(("l1", "first", "second"), p, strict=True)) for p in pairs], indent=1
-            )
-        )
+        listed = [{"l1": l1, "first": first, "second": second} for l1, first, second in pairs]
+        print(json.dumps(listed, indent=1))
     else:
         print_table(["L1", "First", "Second"], ((f"{l1:.3f}", *names) for l1, *names in pairs))
     if sheet:
