@@ -148,7 +148,9 @@ def _from_search(
     pairs = read_truth(truth, Names(names), Names(collection.names))
     others = codes_of(background)[0] if background else None
     # A query that is itself in the index is not its own match, unless the truth says so.
-    stored = {collection.path_of(name): name for name in collection.names}
-    selves = {(name, stored[home / name]) for name in names if home and home / name in stored}
+    selves = set()
+    if home:
+        stored = {collection.path_of(name): name for name in collection.names}
+        selves = {(name, stored[home / name]) for name in names if home / name in stored}
     predicted = predict(index, *codes_of(queries), k, others, without=selves - pairs)
     return Evaluation(predicted, pairs), collection.index.note
