@@ -83,4 +83,5 @@ def read_names(path: Path, latents: int) -> dict[int, str]:
 
 
 def write_names(path: Path, names: dict[int, str]) -> None:
-    write_csv(path, sorted(names.items()))
+    # The header settles the separator, whatever the names hold.
+    write_csv(path, [("index", "name"), *sorted(names.items())])

@@ -8,9 +8,15 @@ from hypothesis import strategies as st
 from benchmarks.copies import make_task
 from sae import metrics
 from sae.challenge import Names, read_predictions, read_truth
-from sae.concepts import read_names
+from sae.concepts import read_names, write_names
 from tests.helpers import SHARED, needs_shared
 from tests.sae.conftest import draw_photo, sae
+
+
+def test_names_that_hold_separators_come_back(tmp_path):
+    names = {0: "tench; Tinca tinca", 3: "a;b\tc"}
+    write_names(tmp_path / "names.csv", names)
+    assert read_names(tmp_path / "names.csv", 4) == names
 
 
 @given(st.integers(0, 2**31))
