@@ -80,11 +80,9 @@ def pcam_hybrid(bench):
 
 
 def pcam_posthoc(bench):
-    tuning = "--group C1 --regime whole --image-size 98 --augment flip,stain --label-smoothing 0.1"
-    tuning += " --batch-size 16 --lr 3e-5 --epochs 3"
-    plain = bench.train(
-        "run", f"posthoc finetune hf:facebook/dinov2-small --data DATA/pcam {tuning}"
-    )
+    tuning = "--group C1 --regime whole --image-size 96 --augment flip,quarter,shift,stain"
+    tuning += " --label-smoothing 0.1 --lr 1e-3 --epochs 10"
+    plain = bench.train("run", f"posthoc finetune timm:resnet18.a1_in1k --data DATA/pcam {tuning}")
     wrapped = {
         split: bench.run(f"posthoc evaluate WORK/run --group D4 --split {split}").splitlines()
         for split in ("validation", "test")

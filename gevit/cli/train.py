@@ -15,7 +15,9 @@ WeightDecay = Annotated[float | None, unset("", "0.01", min=0)]
 Precision = Annotated[str | None, unset("fp32, or mixed bf16 or fp16.", "fp32")]
 Augment = Annotated[
     str | None,
-    unset("none, or some of rotate,flip,shift,stain,randaugment,mixup.", "what suits the run"),
+    unset(
+        "none, or some of rotate,quarter,flip,shift,stain,randaugment,mixup.", "what suits the run"
+    ),
 ]
 LabelSmoothing = Annotated[
     float | None, unset("The share of a label spread over all classes.", "0")

@@ -73,6 +73,9 @@ class TrainingBatches(Dataset[Batch]):
             images = restain(images, 1 + STAIN_GAIN * gains, STAIN_OFFSET * offsets)
         if "flip" in augment:
             images = torch.where(flip.view(-1, 1, 1, 1) < 0.5, images.flip(-1), images)
+        if "quarter" in augment:
+            quarters = zip(images, (4 * turn).long().tolist(), strict=True)
+            images = torch.stack([image.rot90(count, (1, 2)) for image, count in quarters])
         if "rotate" in augment or "shift" in augment:
             reach = LARGEST_SHIFT * images.shape[-1] if "shift" in augment else 0.0
             largest_angle = 2 * math.pi if "rotate" in augment else 0.0

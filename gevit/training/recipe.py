@@ -9,7 +9,7 @@ CHOICES = {
     "optimizer": ("muon", "adamw", "adam"),
     "schedule": ("cosine", "linear", "constant"),
     "precision": ("fp32", "bf16", "fp16"),
-    "augment": ("rotate", "flip", "shift", "stain", "randaugment", "mixup"),
+    "augment": ("rotate", "quarter", "flip", "shift", "stain", "randaugment", "mixup"),
 }
 _VIT = {"optimizer": "adamw", "learning_rate": 1e-3, "batch_size": 64}
 # Where a preset's recipe differs from the defaults.

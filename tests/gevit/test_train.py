@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gevit import create_model, load_model
-from gevit.data import load_data
+from gevit.data import Examples, load_data
 from gevit.data.transforms import STAINS, restain
 from gevit.training import Recipe, accuracy, fit, make_accelerator
 from gevit.training.batches import TrainingBatches
@@ -146,6 +146,14 @@ def test_a_batch_is_the_same_however_many_processes_share_it(tmp_path):
     assert not torch.equal(whole[3][0], whole[13][0])
     _, mixtures = TrainingBatches(examples, config, Recipe(1, augment=("mixup",)), 0, 1)[0]
     assert torch.allclose(mixtures.sum(1), torch.ones(32))
+
+
+def test_quarter_turns_move_pixels_and_take_all_four_values():
+    image, config = torch.rand(1, 1, 28, 28), create_model("gcnn").config
+    examples = Examples(image.expand(32, -1, -1, -1), torch.zeros(32, dtype=torch.int64))
+    images, _ = TrainingBatches(examples, config, Recipe(1, augment=("quarter",)), 0, 1)[0]
+    views = torch.cat([image.rot90(count, (2, 3)) for count in range(4)])
+    assert torch.equal(images.unique(dim=0), views.unique(dim=0))
 
 
 def test_restaining_changes_each_stain_by_its_own_amount():
