@@ -75,8 +75,8 @@ def published_presets(bench):
 
 
 def pcam_hybrid(bench):
-    model = "--model hybrid_wide --image-size 48 --augment flip,shift,stain --label-smoothing 0.1"
-    return bench.train("run", f"gevit train --data DATA/pcam {model} --epochs 16")
+    recipe = "--image-size 64 --augment flip,shift,stain --epochs 24"
+    return bench.train("run", f"gevit train --data DATA/pcam {recipe}")
 
 
 def pcam_posthoc(bench):
