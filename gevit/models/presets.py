@@ -57,7 +57,6 @@ _ROTMNIST = GEViTConfig(**_DIGITS, channels=20, growth=(1, 1), crops=((2, 0), (2
 
 PRESETS: dict[str, ModelConfig] = {
     "hybrid_lifted": _LIFTED,
-    "hybrid_wide": replace(_LIFTED, convolutions=((12,), (16, 16), (32,)), channels=32, heads=4),
     "gcnn": GCNNConfig(**_DIGITS, convolutions=((8,), (12,), (24, 16)), lifting_size=7),
     "gevit_small": _SMALL,
     "gevit_global": replace(_SMALL, global_attention=True),
