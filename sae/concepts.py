@@ -1,6 +1,7 @@
 """Names for latents."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 PROMPT = "a photo of {}."
 WORDS_AT_A_TIME = 32
+NAME_HEADING = "(concept)?name|concept"
 
 
 def default_vocabulary(encoder: "Encoder") -> list[str]:
@@ -67,18 +69,23 @@ def nearest_words(directions: Tensor, words: Sequence[str], vectors: Tensor) -> 
 def read_names(path: Path, latents: int) -> dict[int, str]:
     """`index,name`, as SpIRE writes them. A latent may be left out."""
     names: dict[int, str] = {}
-    for place, cells, _ in read_rows(
-        path, {"index": "index|latent|id", "name": "(concept)?name|concept"}
-    ):
+    doubtful: tuple[str, str] | None = None  # a title, or a name that has lost its index
+    for place, cells, _ in read_rows(path, {"index": "index|latent|id", "name": NAME_HEADING}):
         number, name = cells["index"].removesuffix(".0"), cells["name"]
         if not names and not (name and number) and not number.isdecimal():
-            continue  # a title, or a header as pandas writes it
+            # Pandas leaves its index without a heading, and calls an unnamed column 0.
+            is_header = re.fullmatch(f"0|{NAME_HEADING}", name.lower())
+            doubtful = None if is_header else (place, number or name)
+            continue
         if not number.isdecimal() or int(number) >= latents:
             raise ValueError(f"{place}: {number!r} is no latent from 0 to {latents - 1}")
         if names.setdefault(int(number), name) != name:
             raise ValueError(f"{place}: latent {number} has two names")
     if not any(names.values()):
         raise ValueError(f"{path} holds no names")
+    if doubtful and next(iter(names)) != 0:  # above latent 0, no row can be missing
+        place, text = doubtful
+        raise ValueError(f"{place}: {text!r} has no index; give it one, or delete the line")
     return {latent: name for latent, name in names.items() if name}
 
 

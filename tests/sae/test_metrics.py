@@ -19,6 +19,21 @@ def test_names_that_hold_separators_come_back(tmp_path):
     assert read_names(tmp_path / "names.csv", 4) == names
 
 
+@pytest.mark.parametrize("top", [",dog", "dog", "index,name\n,dog"])
+def test_a_first_name_without_an_index_is_refused(top, tmp_path):
+    (path := tmp_path / "names.csv").write_text(f"{top}\n1,cat\n")
+    with pytest.raises(ValueError, match="'dog' has no index"):
+        read_names(path, 4)
+
+
+@pytest.mark.parametrize(
+    ("top", "latent"), [(",0", 3), (",name", 3), (",label", 0), ("My names", 0), ("Mine\n,0", 0)]
+)
+def test_a_title_or_the_header_of_pandas_is_passed_over(top, latent, tmp_path):
+    (path := tmp_path / "names.csv").write_text(f"{top}\n{latent},cat\n")
+    assert read_names(path, 4) == {latent: "cat"}
+
+
 @given(st.integers(0, 2**31))
 def test_metrics_agree_with_scikit_learn(seed):
     sklearn = pytest.importorskip("sklearn.metrics")
