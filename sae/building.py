@@ -69,6 +69,8 @@ def build(
         raise FileNotFoundError(f"there is no {source}")
     if retrain and autoencoder:
         raise ValueError("--retrain and --autoencoder contradict each other")
+    if photos and source.is_dir():
+        raise ValueError(f"--photos is for a file of embeddings, and {source} is a folder")
     model = None if autoencoder is None else _open_autoencoder(autoencoder)
     with locked(out / ".lock", f"another process is indexing into {out}"):
         for name in INDEX_FILE, "autoencoder-*":

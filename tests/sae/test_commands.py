@@ -257,6 +257,7 @@ def test_options_that_do_not_go_together(indexed, own):
     index = "index", indexed / "photos", "-k", 5
     assert "add --retrain" in sae(*index, fails=True).output
     assert "leave them out" in sae(*index, "--autoencoder", own, fails=True).output
+    assert "--photos is for" in sae(*index[:2], "--photos", indexed, fails=True).output
     assert "--farthest is for" in sae("search", "--duplicates", "--farthest", fails=True).output
 
 
