@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from gevit.data.images import SUFFIXES
 from gevit.files import write_csv
+from sae.photos import PHOTO_SUFFIXES, UNREAD_SUFFIXES
 from sae.spreadsheets import Row, read_rows
 
 Pair = tuple[str, str]
@@ -53,6 +53,8 @@ class Names:
         found = self._like(key) or self.short.get(key, [])
         if not found and self.are_all:
             found = self._like(key.rpartition("/")[2])
+        if len(found) > 1:  # a HEIC file gives way to its converted copy
+            found = [name for name in found if not name.lower().endswith(UNREAD_SUFFIXES)] or found
         if len(found) > 1:
             raise ValueError(f"the id {id_!r} could be {found[0]!r} or {found[1]!r}")
         return found[0] if found else None
@@ -139,4 +141,4 @@ def _loose(name: str) -> str:
 def _stem(name: str) -> str:
     """Of a name in lower case. A `Path` would take most of an evaluation's time."""
     stem, _, suffix = name.rpartition(".")
-    return stem if stem and f".{suffix}" in SUFFIXES else name
+    return stem if stem and f".{suffix}" in PHOTO_SUFFIXES else name

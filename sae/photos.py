@@ -28,7 +28,8 @@ if TYPE_CHECKING:
     from sae.encoders import Encoder
 
 JOURNAL_SECONDS = 10
-UNREAD_SUFFIXES = {".heic", ".heif"}  # listed, so that each is reported
+UNREAD_SUFFIXES = ".heic", ".heif"  # listed, so that each is reported
+PHOTO_SUFFIXES = SUFFIXES.union(UNREAD_SUFFIXES)
 File = tuple[str, int, int]  # its name, size and time
 
 
@@ -55,7 +56,7 @@ def embed_folder(folder: Path, path: Path, encoder: "Encoder", progress: Progres
         for part in earlier:
             _check_fits(part, path, folder, encoder)
         own = path.resolve().parent / PLOTS_FILE  # if the index lies among the photos
-        photos = image_paths(folder, SUFFIXES | UNREAD_SUFFIXES)
+        photos = image_paths(folder, PHOTO_SUFFIXES)
         files = [_describe(photo, folder) for photo in photos if photo != own]
         known = {file: row for part in earlier for file, row in _rows_by_file(part)}
         places = [(part.folder, part.encoder and part.encoder.name) for part in earlier]

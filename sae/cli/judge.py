@@ -123,7 +123,7 @@ def _from_search(
     from sae.collection import Collection
     from sae.embeddings import read_embeddings
     from sae.evaluation import Evaluation, predict
-    from sae.photos import embed_cached
+    from sae.photos import PHOTO_SUFFIXES, embed_cached
 
     collection = Collection(folder)
     index = collection.index_for(metric)
@@ -141,7 +141,8 @@ def _from_search(
     # The ground truth is checked before the slow part. A query that cannot be read is a miss.
     home: Path | None = queries.resolve()
     if queries.is_dir():
-        names = [path.relative_to(queries).as_posix() for path in image_paths(queries)]
+        paths = image_paths(queries, PHOTO_SUFFIXES)
+        names = [path.relative_to(queries).as_posix() for path in paths]
     else:
         saved = read_embeddings(queries)
         names, home = list(saved.labels), saved.folder

@@ -234,6 +234,17 @@ def test_evaluate_replaces_only_its_own_files(evaluate):
         assert "did not write metrics.json" in sae(*evaluate, "--out", ".", fails=True).output
 
 
+@pytest.mark.parametrize("id_", ["phone.HEIC", "phone"])
+def test_a_query_in_an_unread_format_is_named_and_missed(evaluate, id_):
+    for name in "phone.HEIC", "q.heic":  # the second was converted to q.png
+        Path("queries", name).write_bytes(b"\0\0\0\x18ftypheic")
+    Path("truth.csv").write_text(f"q,album0/0\n{id_},album1/1\n")
+    output = sae(*evaluate).output
+    assert "Skipped" in output
+    assert "phone.HEIC" in output
+    assert json.loads(Path("sae-index/evaluation/metrics.json").read_text())["map"] == 0.5
+
+
 def test_queries_that_share_a_name_are_refused(evaluate):
     torch.save({"vectors": torch.eye(2, 24), "names": ["q", "q"]}, "queries.pt")
     result = sae("evaluate", "--queries", "queries.pt", "--truth", "truth.csv", fails=True)
