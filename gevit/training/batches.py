@@ -73,7 +73,7 @@ class TrainingBatches(Dataset[Batch]):
             images = restain(images, 1 + STAIN_GAIN * gains, STAIN_OFFSET * offsets)
         if "flip" in augment:
             images = torch.where(flip.view(-1, 1, 1, 1) < 0.5, images.flip(-1), images)
-        if "quarter" in augment:
+        if "quarter" in augment and "rotate" not in augment:  # which includes quarter turns
             quarters = zip(images, (4 * turn).long().tolist(), strict=True)
             images = torch.stack([image.rot90(count, (1, 2)) for image, count in quarters])
         if "rotate" in augment or "shift" in augment:

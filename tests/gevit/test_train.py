@@ -156,6 +156,16 @@ def test_quarter_turns_move_pixels_and_take_all_four_values():
     assert torch.equal(images.unique(dim=0), views.unique(dim=0))
 
 
+def test_quarter_turns_leave_rotation_its_whole_circle():
+    images, config = torch.zeros(200, 1, 28, 28), create_model("gcnn").config
+    images[..., 13:15, 22:24] = 1
+    examples = Examples(images, torch.zeros(200, dtype=torch.int64))
+    recipe = Recipe(1, 200, augment=("rotate", "quarter"))
+    spots = TrainingBatches(examples, config, recipe, 0, 1)[0][0].flatten(1).argmax(1)
+    angles = torch.atan2(spots // 28 - 13.5, spots % 28 - 13.5)
+    assert angles.histc(8, -torch.pi, torch.pi).min() > 10
+
+
 def test_restaining_changes_each_stain_by_its_own_amount():
     def slide(amounts):
         return torch.exp(-torch.einsum("sc,nsyx->ncyx", torch.tensor(STAINS), amounts))
