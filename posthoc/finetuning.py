@@ -178,6 +178,8 @@ def finetune(
     chosen = Recipe(**default_recipe(regime) | recipe)
     trained, sample = copy.deepcopy(invariant), data.train[:1].images
     freeze(trained, regime)
+    if isinstance(trained.model, Classifier):
+        remember(trained.model, data)
     config = ModelConfig(
         in_channels=len(mean) or sample.shape[1],
         image_size=image_size or min(sample.shape[2:]),
@@ -189,8 +191,6 @@ def finetune(
     device = next(trained.parameters()).device
     model = Wrapped(trained, config).to(accelerator.device)
     fit(*trainee_for(model, data, chosen, regime), chosen, accelerator, from_trained=True)
-    if isinstance(trained.model, Classifier):
-        remember(trained.model, data)
     for parameter, original in zip(trained.parameters(), invariant.parameters(), strict=True):
         parameter.requires_grad_(original.requires_grad)
     return trained.to(device).eval()

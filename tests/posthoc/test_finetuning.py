@@ -87,9 +87,10 @@ def test_a_finetuned_model_is_not_tested_on_what_it_saw(tmp_path, data):
     assert "on 6 test images" in posthoc("evaluate", path, "--data", tmp_path / "data").output
 
 
-def test_another_data_seed_is_refused(tmp_path, data):
+def test_another_data_seed_is_refused_before_training(tmp_path, data, monkeypatch):
     wrapped = Invariant(create_model("vit_mnist", num_classes=2, image_size=12, depth=1))
     trained = finetune(wrapped, data, epochs=1)
+    monkeypatch.setattr("posthoc.finetuning.fit", lambda *_, **__: pytest.fail("it trained"))
     with pytest.raises(ValueError, match="data seed 0, not 1"):
         finetune(trained, load_data(tmp_path / "data", Request(seed=1)), epochs=1)
 
