@@ -1,4 +1,5 @@
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -29,6 +30,15 @@ def test_help_does_not_import_torch(package):
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "evaluate" in result.stdout
     assert not re.search(r"\| +torch$", result.stderr, re.MULTILINE)
+
+
+def test_a_table_ends_quietly_when_its_reader_has_left():
+    code = "from gevit.cli.common import print_table; print_table(['a'], [['b']] * 10_000)"
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        result = subprocess.run([sys.executable, "-c", code], stdout=pipe, stderr=subprocess.PIPE)
+    assert not result.stderr
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,8 @@ def print_table(header: list[str], rows: Iterable[Iterable[str]]) -> None:
             table.add_row(*map(Text, line))
         screen.print(table, soft_wrap=False)
     else:  # rich's layout would take a millisecond a row
-        print("\n".join("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines))
+        texts = ("  ".join(map(set_cell_size, line, widths)).rstrip() for line in lines)
+        screen.out("\n".join(texts))  # which, unlike print, ends quietly under `| head`
 
 
 def ready_model(
