@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gevit.seeding import seeded
 from gevit_kernels.sizes import ceil_div
 from sae.autoencoder import SparseAutoencoder
 from sae.batches import Stream
@@ -136,8 +137,7 @@ def train(
     d_sae = d_sae or 8 * max(width, k)
     batch_size = batch_size or min(max(count // 16, 256), 4096)
     steps = steps or min(max(30 * count // batch_size, 300), 10_000)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         model = SparseAutoencoder(width, d_sae, kind, k, encoder=embeddings.origin.encoder)
     model.to(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     batches = (batch.to(model.threshold.device) for batch in stream.batches(batch_size))

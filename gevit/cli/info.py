@@ -3,9 +3,7 @@
 import platform
 from importlib.metadata import PackageNotFoundError, version
 
-from gevit.cli.common import (
-    print_table,
-)
+from gevit.cli.common import print_table
 
 PACKAGES = "gevit", "torch", "torchvision", "numba", "triton", "accelerate", "h5py", "tensorboard"
 
