@@ -26,7 +26,7 @@ def test_each_kind_of_file_gives_its_pixels(tmp_path):
     exif[0x0112] = 6  # to be turned clockwise
     colour.rotate(90, expand=True).save(tmp_path / "turned.png", exif=exif)
     colour.convert("RGBA").save(tmp_path / "opaque.PNG")
-    colour.quantize().save(tmp_path / "palette.gif")
+    colour.quantize(method=Image.Quantize.MEDIANCUT).save(tmp_path / "palette.gif")
     for name in "turned.png", "opaque.PNG", "palette.gif":
         assert np.allclose(read(tmp_path / name), PIXELS / 255), name
 
