@@ -137,6 +137,8 @@ def trainee_for(
         raise ValueError(
             f"the model has {sample.logits.shape[2]} outputs for {len(data.classes)} classes"
         )
+    if regime == "whole":
+        model.fresh_parameters = tuple(invariant.aggregator.parameters())
     if regime == "whole" or recipe.augment or (regime == "head" and not sample.has_head):
         return model, data
 

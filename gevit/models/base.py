@@ -36,6 +36,8 @@ class Classifier(nn.Module):
     config: Any
     smallest_side = 1
     is_foreign = False  # whether it holds layers of another library
+    # Untrained parts of a trained model, which the low rate of fine-tuning would hardly move.
+    fresh_parameters: tuple[nn.Parameter, ...] = ()
 
     def __init__(self, config: ModelConfig, backend: str) -> None:
         super().__init__()

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from gevit.layers.positions import PositionNetwork
+from gevit.models import Classifier
 from gevit.training.recipe import Recipe
 
+FRESH_RATE = 3e-3  # the least peak rate of a model's `fresh_parameters`
 MUON_RATE = 3.0  # as a multiple of AdamW's
 MUON_MOMENTUM = 0.9
 NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315  # Jordan et al., 2024
@@ -21,21 +23,25 @@ class Optimizer:
     and works in bfloat16, which many CPUs only emulate.
     """
 
-    def __init__(self, model: nn.Module, recipe: Recipe) -> None:
+    def __init__(self, model: Classifier, recipe: Recipe) -> None:
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.param_groups = [{"params": parameters}]  # what a gradient scaler reads
         self.rate = torch.tensor(recipe.learning_rate, device=parameters[0].device)
         self.weight_decay = recipe.weight_decay
 
-        hidden = _hidden_matrices(model) if recipe.optimizer == "muon" else set()
+        fresh = set(model.fresh_parameters)
+        hidden = _hidden_matrices(model) - fresh if recipe.optimizer == "muon" else set()
         by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)  # one batch of products each
         for parameter in parameters:
             if parameter in hidden:
                 by_shape[parameter.shape].append(parameter)
         self.matrices = list(by_shape.values())
         self.momenta = [torch.stack(group).detach().flatten(2).zero_() for group in self.matrices]
+        plain = [parameter for parameter in parameters if parameter not in hidden]
+        groups = [p for p in plain if p not in fresh], [p for p in plain if p in fresh]
+        self.fresh_factor = max(FRESH_RATE / recipe.learning_rate, 1)
         self.adam = (torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW)(
-            [parameter for parameter in parameters if parameter not in hidden],
+            [{"params": group} for group in groups],
             self.rate,
             weight_decay=recipe.weight_decay,
             fused=True,
@@ -44,6 +50,8 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self) -> None:
+        for settings, factor in zip(self.adam.param_groups, (1, self.fresh_factor), strict=True):
+            settings["lr"] = factor * self.rate
         self.adam.step()
         rate = MUON_RATE * self.rate
         for group, momentum in zip(self.matrices, self.momenta, strict=True):
@@ -72,7 +80,6 @@ class Optimizer:
             else:
                 adam[int(index)][name[0]] = tensor.clone()
         self.adam.load_state_dict(self.adam.state_dict() | {"state": adam})
-        self.adam.param_groups[0]["lr"] = self.rate  # loading made a copy of it
 
 
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:

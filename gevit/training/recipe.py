@@ -40,6 +40,8 @@ class Recipe:
                     raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
         if min(self.epochs, self.batch_size) < 1:
             raise ValueError("epochs and batch_size must be positive")
+        if not self.learning_rate > 0:
+            raise ValueError(f"learning_rate must be positive, got {self.learning_rate}")
         if not 0 <= self.label_smoothing < 1:
             raise ValueError(
                 f"label_smoothing must be from 0 to below 1, got {self.label_smoothing}"

@@ -57,6 +57,17 @@ def test_each_regime_trains_its_own_parts_of_a_copy(
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
+def test_an_aggregator_learns_faster_than_the_whole_model(data, model, monkeypatch):
+    scores = iter([0.1, 0.2])
+    monkeypatch.setattr("gevit.training.loop.accuracy", lambda *_: next(scores))
+    before = Invariant(model, "C4", "weighted")
+    after = finetune(before, data, "whole", batch_size=1000, schedule="constant", weight_decay=0)
+    # Adam's first step is as long as its rate.
+    for name, rate in ("model.0.weight", 1e-4), ("aggregator.score.3.weight", 3e-3):
+        step = after.get_parameter(name) - before.get_parameter(name)
+        assert step.abs().max().item() == pytest.approx(rate, rel=0.01)
+
+
 def test_the_head_trains_on_features_that_are_computed_once(data, model, monkeypatch):
     passes, wrapped = [], Invariant(model, "C4", "attention")
     model[0].register_forward_pre_hook(lambda _, inputs: passes.append(len(inputs[0])))
