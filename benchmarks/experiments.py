@@ -69,7 +69,7 @@ def published_presets(bench):
     recipe = "--optimizer adam --lr 1e-3 --weight-decay 1e-4 --schedule constant"
     recipe += " --batch-size 8 --augment none"
     return {
-        preset: bench.train(preset, f"gevit train --model {preset} {recipe} --epochs 3")
+        preset: bench.train(preset, f"gevit train --model {preset} {recipe} --epochs 5")
         for preset in ("gevit_rotmnist", "gsa_rotmnist")
     }
 
