@@ -4,7 +4,7 @@ import inspect
 import logging
 import time
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeAlias
 
 import torch
@@ -28,13 +28,47 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    """Run a kernel on the device of its first argument. Triton itself takes the current one."""
+    """Run a kernel on the device of its first argument.
+
+    Triton takes longer to find a compiled kernel than most of these take to run. So only the first
+    call of a kind goes through it, and later ones start what that call compiled.
+    """
+    device = arguments[0].get_device()
+    if device >= 0 and device != torch.accelerator.current_device_index():
+        with torch.cuda.device(device):  # Triton takes the current one
+            return launch(program, grid, *arguments, **options)
+    known = _known_launch(program.fn, device, grid, *options.items(), *_kinds(arguments))
+    if known:
+        start, named = known
+        return start(*arguments, *named, stream=torch._C._cuda_getCurrentRawStream(device))
+
     started = time.perf_counter()
-    with torch.cuda.device_of(arguments[0]):
-        # Triton 3.10 no longer fuses multiply-adds by default.
-        program.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **options)
-    if time.perf_counter() - started > COMPILING_SECONDS and arguments[0].is_cuda:
-        _explain_pauses()
+    # Triton 3.10 no longer fuses multiply-adds by default.
+    compiled = program.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **options)
+    if device >= 0 and compiled is not None:  # the interpreter compiles nothing
+        named = [options[name] for name in program.arg_names[len(arguments) :]]
+        known += compiled[(*grid, 1, 1)[:3]], named
+        if time.perf_counter() - started > COMPILING_SECONDS:
+            _explain_pauses()
+
+
+def _kinds(arguments: tuple[Any, ...]) -> list[Any]:
+    """All that Triton may compile in: a tensor's dtype and alignment, and any other value."""
+    kinds = []
+    for argument in arguments:
+        if isinstance(argument, torch.Tensor):
+            kinds.append((argument.dtype, argument.data_ptr() % 16))
+        elif type(argument) is tuple:
+            kinds += _kinds(argument)
+        else:
+            kinds.append(argument)
+    return kinds
+
+
+@lru_cache(maxsize=2**14, typed=True)
+def _known_launch(*kind: Any) -> list[Any]:
+    """Empty until `launch` fills it."""
+    return []
 
 
 @cache
