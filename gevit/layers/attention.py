@@ -129,8 +129,8 @@ class LocalAttention(nn.Module):
         derived = {
             "row_coordinates": rows,
             "col_coordinates": columns,
-            "window_slots": torch.stack([row_slots, column_slots + len(rows)]),
-            "group_slots": group_slots,
+            "window_slots": torch.stack([row_slots, column_slots + len(rows)]).contiguous(),
+            "group_slots": group_slots.contiguous(),
         }
         for name, table in derived.items():
             old = getattr(self, name, None)

@@ -36,18 +36,20 @@ def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **options: Any)
     device = arguments[0].get_device()
     if device >= 0 and device != torch.accelerator.current_device_index():
         with torch.cuda.device(device):  # Triton takes the current one
-            return launch(program, grid, *arguments, **options)
+            launch(program, grid, *arguments, **options)
+        return
     known = _known_launch(program.fn, device, grid, *options.items(), *_kinds(arguments))
     if known:
         start, named = known
-        return start(*arguments, *named, stream=torch._C._cuda_getCurrentRawStream(device))
+        start(*arguments, *named, stream=torch._C._cuda_getCurrentRawStream(device))
+        return
 
     started = time.perf_counter()
     # Triton 3.10 no longer fuses multiply-adds by default.
     compiled = program.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **options)
     if device >= 0 and compiled is not None:  # the interpreter compiles nothing
         named = [options[name] for name in program.arg_names[len(arguments) :]]
-        known += compiled[(*grid, 1, 1)[:3]], named
+        known[:] = compiled[(*grid, 1, 1)[:3]], named
         if time.perf_counter() - started > COMPILING_SECONDS:
             _explain_pauses()
 

@@ -78,6 +78,23 @@ def test_triton_matches_in_chunks_of_pixels_and_of_planes(monkeypatch, scratch):
     assert_matches(run(inputs, "triton"), oracle(inputs))
 
 
+@needs_triton
+@pytest.mark.parametrize(("height", "width"), [(4, 3), (2, 6), (6, 1)])
+def test_triton_matches_in_chunks_of_a_map_smaller_than_the_window(monkeypatch, height, width):
+    monkeypatch.setattr("gevit_kernels.attention.gpu_plan.SCRATCH_FLOATS", 1)
+    monkeypatch.setattr("gevit_kernels.attention.gpu_plan.LANES", 32)
+    case = Case(heads=1, channels=1, elements=4, outputs=4, window=5, height=height, width=width)
+    inputs = case.inputs("triton")
+    assert_matches(run(inputs, "triton"), oracle(inputs))
+
+
+@needs_triton
+def test_triton_matches_with_the_kernels_for_any_size(monkeypatch):
+    monkeypatch.setattr("gevit_kernels.attention.gpu_plan.FIXED_SHAPES", 0)
+    inputs = Case(heads=1, height=2, width=7).inputs("triton")
+    assert_matches(run(inputs, "triton"), oracle(inputs))
+
+
 @pytest.mark.parametrize("backend", FUSED)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_is_rounded_only_once(backend, dtype):

@@ -17,7 +17,13 @@ def seeded_mask(case, rate, device="cpu"):
 
 @pytest.mark.parametrize("backend", FUSED)
 @pytest.mark.parametrize(
-    "case", [Case(batch=2), Case(spread=9.0), Case(elements=1, outputs=5, channels=1)]
+    "case",
+    [
+        Case(batch=2),
+        Case(spread=9.0),
+        Case(elements=1, outputs=5, channels=1),
+        Case(heads=1, height=2),  # lower than the window
+    ],
 )
 def test_forward_and_backward_use_the_defined_mask(backend, case):
     inputs, rate = case.inputs(backend), 0.3

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gevit_kernels import image_norm, mix_channels, position_table
 from gevit_kernels.positions import HIDDEN, Network
-from tests.helpers import FUSED, device_for, error, needs_triton
+from tests.helpers import FUSED, device_for, error, needs_cuda, needs_triton
 
 pytestmark = pytest.mark.usefixtures("poisoned_memory")
 
@@ -45,6 +45,16 @@ def test_mix_channels_and_two_derivatives(backend, inputs, outputs):
     side = 190 if backend == "numba" else 17  # past the size at which each has a path of its own
     maps = torch.randn(2, inputs, side, side).mT
     compare(mix_channels, (torch.randn(outputs, inputs, 1), maps, torch.randn(outputs)), backend, 2)
+
+
+@needs_cuda
+def test_a_repeated_cuda_launch_follows_dtype_alignment_and_stream():
+    weight, memory = torch.randn(5, 3, device="cuda"), torch.randn(200, device="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        for dtype, start in 2 * [(torch.float32, 0), (torch.float32, 1), (torch.float16, 0)]:
+            maps = memory.to(dtype)[start : start + 192].view(1, 3, 64)
+            assert error(mix_channels(weight, maps), weight @ maps.float()) < 1e-3
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)

@@ -16,6 +16,9 @@ PRESETS = [
     *({"elements": 4, "channels": channels} for channels in (10, 12, 24, 48)),
     *({"elements": 2, "channels": channels} for channels in (48, 96)),
     *({"elements": 4, "channels": channels, "dropout": 0} for channels in (8, 12, 16)),
+    {"elements": 4, "channels": 10, "side": 6},  # a small call
+    {"elements": 1, "outputs": 4, "channels": 2, "window": 55},  # global attention
+    {"elements": 4, "channels": 8, "window": 27, "side": 14},
     {"elements": 8, "channels": 10},
     {"channels": 10},  # the small operators
     {"channels": 24, "positions": 484},

@@ -16,6 +16,7 @@ from gevit_kernels.gpu import launch
 from gevit_kernels.sizes import ceil_div
 
 EMBEDDING_STEPS = 8
+SMALL_QUERIES = 50_000
 
 
 def forward(problem: Problem) -> Tensor:
@@ -116,14 +117,20 @@ class _Pass:
     ) -> None:
         problem = self.problem
         place = chunk.start, chunk.stop, problem.height, problem.width, self.block_floats
-        # A light layer's other kernels gain nothing from a fixed size, so its maps share them.
-        is_light = problem.channels <= 16 and problem.elements <= 4
+        # A small call waits for its launches, so it compiles fewer kernels for its own size.
+        is_small = problem.qkv.numel() < SMALL_QUERIES * 3 * problem.channels
+        is_light = is_small and problem.channels <= 16 and problem.elements <= 4
         is_shared = kernel in (gather_embeddings, *(weigh, gather_keys_and_values) * is_light)
         plan = self.plan if is_shared else self.fixed_plan
         options = {"PLAN": plan, "num_warps": plan.LANES // WARP} | options
-        # Left to itself, ptxas spills a little to get down to a round number of registers.
-        if problem.channels > 16:
-            options["maxnreg"] = 255
-        elif kernel is normalise and 4 < problem.elements <= 8:
-            options["maxnreg"] = 128
+        if limit := self._register_limit(kernel, is_shared):
+            options["maxnreg"] = limit
         launch(kernel, grid, self.scratch, problem.qkv, *place, *arguments, **options)
+
+    def _register_limit(self, kernel: Any, is_shared: bool) -> int | None:
+        """Left to itself, ptxas spills a little to get down to a round number of registers."""
+        if self.plan.D > 16:
+            return 255
+        if kernel is weigh and self.backward and self.plan.G <= 8:
+            return 168 if self.plan.G > 4 else 128 if is_shared else None
+        return 128 if kernel is normalise and 4 < self.plan.G <= 8 else None

@@ -16,11 +16,11 @@ from gevit_kernels.attention.gpu_stencils import (
     add_weighted,
     first_channel,
     locate,
-    neighbour,
     own_scratch,
     part_of,
     per_thread,
     store_channels,
+    tap_at,
     threads,
     zero_channels,
 )
@@ -46,12 +46,13 @@ def transposed_sum(
     """Σ_(t, i) sheet[p - t][t, m, i] maps[d, i, p - t], over the chunk's `count` pixels. The
     thread's own pixel p is number `index` of them, or lies before or past them."""
     sums = zero_channels(m + index, PLAN.D)
-    for t in range(PLAN.K * PLAN.K):
-        shift, inside = neighbour(at, PLAN.K * PLAN.K - 1 - t, PLAN.K)
-        inside &= (index + shift >= 0) & (index + shift < count)
-        own, source = own_scratch(sheet, index + shift, block_floats, PLAN), per_thread(maps, shift)
+    for step in range(PLAN.TAPS):
+        tap = tap_at(at, step, PLAN)
+        inside = tap.inside & (index + tap.shift >= 0) & (index + tap.shift < count)
+        theirs = own_scratch(sheet, index + tap.shift, block_floats, PLAN).taps
+        visit, source = at.element * PLAN.TAPS + tap.back, per_thread(maps, tap.shift)
         for i in tl.range(ELEMENTS, loop_unroll_factor=PLAN.GATHER_UNROLL):
-            weight = tl.load(tap_entries(own, t, m, i, ELEMENTS, PLAN), inside, other=0.0)
+            weight = tl.load(tap_entries(theirs, visit, i, ELEMENTS, PLAN), inside, other=0.0)
             sums = add_weighted(sums, weight, source, stride, False)
             source += at.height * at.width
     return sums
@@ -77,7 +78,7 @@ def gather_keys_and_values(
 ) -> None:
     """A thread has one pixel and one block of m. The grid's third axis picks keys or values."""
     at = locate(threads(PLAN), first_key, last_key + 1, height, width, PLAN.KEY_BLOCKS, PLAN)
-    m, has_key = key_block(at.element * PLAN.KEYS, PLAN)
+    m, has_key = key_block(at.element, PLAN)
     index, count = at.index + (first_key - start).to(tl.int32), (stop - start).to(tl.int32)
     if tl.program_id(2) == 0:
         sheet = scratch + PLAN.scores
@@ -116,7 +117,7 @@ def gather_embeddings(
     for step in range(steps):
         thread = (tl.program_id(0) * steps + step) * STEP + tl.arange(0, STEP)[None, None, :]
         at = locate(thread, start, stop, height, width, PLAN.G, PLAN)
-        sheet = own_scratch(scratch, at.index, block_floats, PLAN) + PLAN.grad_logits
+        sheet = own_scratch(scratch, at.index, block_floats, PLAN).rows + PLAN.grad_logits
         grad_logits = entries(sheet, slot, at.element, PLAN.G, PLAN)
         grads = tl.load(grad_logits, at.exists & (slot < PLAN.SLOTS), other=0.0)
         queries, stride = part_of(qkv, QUERY, at.element, at, PLAN)

@@ -36,11 +36,11 @@ from gevit_kernels.attention.gpu_stencils import (
     first_channel,
     load_channels,
     locate,
-    neighbour,
     own_scratch,
     part_of,
     per_thread,
     store_channels,
+    tap_at,
     threads,
     zero_channels,
 )
@@ -73,20 +73,21 @@ def normalise(
     embeddings += tl.program_id(1) * (PLAN.SLOTS * PLAN.D)
     for slot in range(PLAN.SLOTS):
         logit = dot(query, embeddings + slot * PLAN.D, 1)
-        tl.store(entries(scratch + PLAN.logits, slot, rows.g, PLAN.G, PLAN), logit)
+        tl.store(entries(scratch.rows + PLAN.logits, slot, rows.g, PLAN.G, PLAN), logit)
     tl.debug_barrier()
 
     total = zeros_like(rows.v + rows.g)
     peak = total + LOWEST
-    for first in range(0, PLAN.G, PLAN.KEYS):
-        m, has_key = key_block(first, PLAN)
+    for block in range(PLAN.KEY_BLOCKS):
+        m, has_key = key_block(block, PLAN)
         keys, stride = part_of(qkv, KEY, m, at, PLAN)
         angular = angular_scores(rows, group_slots, m, has_key, PLAN)
-        for t in range(PLAN.K * PLAN.K):
-            shift, inside = neighbour(at, t, PLAN.K)
-            content = tl.where(inside, dot(query, per_thread(keys, shift), stride), -float("inf"))
-            score = whole_scores(content, spatial_logits(rows, window_slots, t, PLAN), angular)
-            tl.store(tap_entries(scratch + PLAN.scores, t, m, rows.g, PLAN.G, PLAN), content)
+        for step in range(PLAN.TAPS):
+            tap, visit = tap_at(at, step, PLAN), block * PLAN.TAPS + step
+            content = dot(query, per_thread(keys, tap.shift), stride)
+            content = tl.where(tap.inside, content, -float("inf"))
+            score = whole_scores(content, spatial_logits(rows, window_slots, tap.t, PLAN), angular)
+            tl.store(tap_entries(scratch.taps + PLAN.scores, visit, rows.g, PLAN.G, PLAN), content)
             new_peak = tl.maximum(peak, tl.max(score, 1, keep_dims=True))
             total *= tl.exp2(peak - new_peak)
             total += tl.sum(tl.exp2(score - new_peak), 1, keep_dims=True)
@@ -127,26 +128,26 @@ def weigh(
     else:
         sums = zero_channels(rows.v, PLAN.D)
 
-    for first in range(0, PLAN.G, PLAN.KEYS):
-        m, has_key = key_block(first, PLAN)
+    for block in range(PLAN.KEY_BLOCKS):
+        m, has_key = key_block(block, PLAN)
         values, stride = part_of(qkv, VALUE, m, at, PLAN)
         angular = angular_scores(rows, group_slots, m, has_key, PLAN)
-        for t in range(PLAN.K * PLAN.K):
-            shift, _inside = neighbour(at, t, PLAN.K)
-            prefetch_next_tap(scratch + PLAN.scores, t, m, at, PLAN.G, PLAN)
-            content = tl.load(tap_entries(scratch + PLAN.scores, t, m, rows.g, PLAN.G, PLAN))
-            score = whole_scores(content, spatial_logits(rows, window_slots, t, PLAN), angular)
-            kept = drop(tl.exp2(score - peak), dropout_keys, words, threshold, t * PLAN.G + m)
+        for step in range(PLAN.TAPS):
+            tap, visit = tap_at(at, step, PLAN), block * PLAN.TAPS + step
+            prefetch_next_tap(scratch.taps + PLAN.scores, visit, at, PLAN.G, PLAN)
+            content = tl.load(tap_entries(scratch.taps + PLAN.scores, visit, rows.g, PLAN.G, PLAN))
+            score = whole_scores(content, spatial_logits(rows, window_slots, tap.t, PLAN), angular)
+            kept = drop(tl.exp2(score - peak), dropout_keys, words, threshold, tap.t * PLAN.G + m)
             weight = tl.sum(kept * inverse, 0, keep_dims=True)
             if BACKWARD:
                 # The output sums over g, so flash attention's Δ = dout · out does not hold.
-                grad_weight = dot(grad_out, per_thread(values, shift), stride)
+                grad_weight = dot(grad_out, per_thread(values, tap.shift), stride)
                 delta += tl.sum(kept * grad_weight, 1, keep_dims=True)
-                weights = tap_entries(scratch + PLAN.weights, t, m, rows.v, PLAN.V, PLAN)
-                tl.store(weights, weight, has_key)
-                tl.store(weights + (PLAN.grad_weights - PLAN.weights), grad_weight, has_key)
+                weights, grads = scratch.taps + PLAN.weights, scratch.taps + PLAN.grad_weights
+                tl.store(tap_entries(weights, visit, rows.v, PLAN.V, PLAN), weight)
+                tl.store(tap_entries(grads, visit, rows.v, PLAN.V, PLAN), grad_weight)
             else:
-                sums = add_weighted(sums, weight, per_thread(values, shift), stride, True)
+                sums = add_weighted(sums, weight, per_thread(values, tap.shift), stride, True)
 
     if BACKWARD:
         tl.store(row_entries(rows, PLAN.deltas, PLAN), delta * inverse, rows.exists)
@@ -186,37 +187,39 @@ def differentiate(
     words = row_words(dropout_keys, rows, at, PLAN)
     peak = tl.load(row_entries(rows, PLAN.peaks, PLAN))
     inverse = tl.load(row_entries(rows, PLAN.inverses, PLAN), rows.exists, other=0.0)
-    delta = tl.load(row_entries(rows, PLAN.deltas, PLAN))
+    delta = tl.load(row_entries(rows, PLAN.deltas, PLAN)) * inverse
     for slot in range(PLAN.SLOTS):
-        tl.store(entries(scratch + PLAN.grad_logits, slot, rows.g, PLAN.G, PLAN), 0.0)
+        tl.store(entries(scratch.rows + PLAN.grad_logits, slot, rows.g, PLAN.G, PLAN), 0.0)
     tl.debug_barrier()
 
     # dS = P (dP - Δ), summed over v, m and t for the content, spatial and angular terms.
     grad_query = zero_channels(rows.g, PLAN.D)
-    for first in range(0, PLAN.G, PLAN.KEYS):
-        m, has_key = key_block(first, PLAN)
+    for block in range(PLAN.KEY_BLOCKS):
+        m, has_key = key_block(block, PLAN)
         keys, stride = part_of(qkv, KEY, m, at, PLAN)
         angular = angular_scores(rows, group_slots, m, has_key, PLAN)
         grad_angular = zeros_like(peak + m)
-        for t in range(PLAN.K * PLAN.K):
-            prefetch_next_tap(scratch + PLAN.scores, t, m, at, PLAN.G, PLAN)
-            prefetch_next_tap(scratch + PLAN.grad_weights, t, m, at, PLAN.V, PLAN)
-            scores = tap_entries(scratch + PLAN.scores, t, m, rows.g, PLAN.G, PLAN)
+        for step in range(PLAN.TAPS):
+            tap, visit = tap_at(at, step, PLAN), block * PLAN.TAPS + step
+            prefetch_next_tap(scratch.taps + PLAN.scores, visit, at, PLAN.G, PLAN)
+            prefetch_next_tap(scratch.taps + PLAN.grad_weights, visit, at, PLAN.V, PLAN)
+            scores = tap_entries(scratch.taps + PLAN.scores, visit, rows.g, PLAN.G, PLAN)
             content = tl.load(scores)
-            pull = tl.load(tap_entries(scratch + PLAN.grad_weights, t, m, rows.v, PLAN.V, PLAN))
-            shift, _inside = neighbour(at, t, PLAN.K)
-            spatial = spatial_logits(rows, window_slots, t, PLAN)
-            probability = tl.exp2(whole_scores(content, spatial, angular) - peak) * inverse
-            pull = drop(pull, dropout_keys, words, threshold, t * PLAN.G + m)
-            grad = probability * (pull - delta)
+            pull = tl.load(
+                tap_entries(scratch.taps + PLAN.grad_weights, visit, rows.v, PLAN.V, PLAN)
+            )
+            spatial = spatial_logits(rows, window_slots, tap.t, PLAN)
+            score = whole_scores(content, spatial, angular)
+            pull = drop(pull, dropout_keys, words, threshold, tap.t * PLAN.G + m)
+            grad = tl.exp2(score - peak) * (pull * inverse - delta)
 
             grad_angular += grad
             grad_content = tl.sum(grad, 0, keep_dims=True)
             grad_spatial = tl.sum(grad, 1, keep_dims=True)
             grad_query = add_weighted(
-                grad_query, grad_content, per_thread(keys, shift), stride, True
+                grad_query, grad_content, per_thread(keys, tap.shift), stride, True
             )
-            tl.store(scores, grad_content, has_key)
+            tl.store(scores, grad_content)
             add_to_gradient(spatial[0], grad_spatial, rows.exists, PLAN)
             add_to_gradient(spatial[1], grad_spatial, rows.exists, PLAN)
         if PLAN.G > 1:
@@ -226,7 +229,7 @@ def differentiate(
 
     embeddings += tl.program_id(1) * (PLAN.SLOTS * PLAN.D)
     for slot in range(PLAN.SLOTS):
-        grad_logits = entries(scratch + PLAN.grad_logits, slot, rows.g, PLAN.G, PLAN)
+        grad_logits = entries(scratch.rows + PLAN.grad_logits, slot, rows.g, PLAN.G, PLAN)
         grad_logit = tl.load(grad_logits, cache_modifier=".cg")  # atomics go past the L1 cache
         embedding = embeddings + slot * PLAN.D
         grad_query = add_weighted(grad_query, grad_logit, embedding, 1, False)

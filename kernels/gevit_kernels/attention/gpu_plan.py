@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from math import gcd
+from math import gcd, prod
 
 from gevit_kernels.attention.problem import Problem
 from gevit_kernels.sizes import ceil_div, padded
@@ -19,18 +19,22 @@ SCORE_TILE, KEY_TILE = 32, 96
 FIXED_SHAPES = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # each launch hashes it, and `_plan` makes each one once
 class Plan:
     """The sizes that are compiled in.
 
     Each block of PIXELS pixels has its own scratch, so that the strides in it are constants. The
-    lower-case fields say where each sheet starts there. Every sheet has pixels as its last axis.
+    lower-case fields say where each sheet starts there. The sheets end with an axis of pixels,
+    and those of taps then with one of KEYS, which a thread moves in one instruction.
     """
 
     G: int
     V: int
     D: int
     K: int
+    ROWS: int  # of the taps that a pixel visits: the window's, or a smaller map's
+    COLUMNS: int
+    TAPS: int
     SLOTS: int
     G_PAD: int
     V_PAD: int
@@ -43,15 +47,15 @@ class Plan:
     HEADS: int
     GATHER_UNROLL: int  # elements whose loads are in flight together
 
-    scores: int  # [t, m, g]: q · k in base 2, and -inf outside the image; later their gradient
+    scores: int  # [key block, tap, g]: q · k in base 2, or -inf outside; later their gradient
     logits: int  # [slot, g]: q · embeddings in base 2
     peaks: int  # [v, g]: each softmax row's largest score
     inverses: int  # [v, g]: one over its total
     # Backward only:
     deltas: int  # [v, g]: Σ P dP
     grad_logits: int  # [slot, g]
-    weights: int  # [t, m, v]: the probabilities after dropout, summed over g
-    grad_weights: int  # [t, m, v]
+    grad_weights: int  # [key block, tap, v]
+    weights: int  # [key block, tap, v]: the probabilities after dropout, summed over g
     end: int
 
 
@@ -71,8 +75,10 @@ def make_plans(problem: Problem) -> tuple[Plan, Plan]:
     shape, fixed = (problem.height, problem.width, problem.heads), _fixed_shapes(layer)
     if len(fixed) < FIXED_SHAPES:
         fixed.add(shape)
-    general = _plan(*layer, (0, 0, 0), LANES)
-    return general, _plan(*layer, shape, LANES) if shape in fixed else general
+    if shape not in fixed:
+        return (_plan(*layer, (problem.window,) * 2, (0, 0, 0), LANES),) * 2
+    taps = min(problem.window, problem.height), min(problem.window, problem.width)
+    return _plan(*layer, taps, (0, 0, 0), LANES), _plan(*layer, taps, shape, LANES)
 
 
 @cache
@@ -87,14 +93,17 @@ def _plan(
     channels: int,
     window: int,
     slots: int,
+    taps: tuple[int, int],
     shape: tuple[int, int, int],
     lanes: int,
 ) -> Plan:
     pixels = max(WARP // padded(elements), SECTOR)
     fitting = min(SCORE_TILE // padded(max(elements, outputs)), KEY_TILE // padded(channels))
     keys = max(min(padded(elements), 4, padded(fitting + 1) // 2), 1)
-    entries = window**2 * elements
-    scores, logits, rows = entries * elements, slots * elements, outputs * elements
+    key_blocks = ceil_div(elements, keys)
+    entries = prod(taps) * key_blocks * keys
+    scores = (entries + keys) * elements  # and room for the last tap's prefetch
+    logits, rows = slots * elements, outputs * elements
     starts = [0]
     for size in scores, logits, rows, rows, rows, logits, entries * outputs, entries * outputs:
         starts.append(starts[-1] + ceil_div(size * pixels, WARP) * WARP)
@@ -103,8 +112,8 @@ def _plan(
             f"a window of {window} with a group of {elements} elements is past the limit of the "
             f"triton backend: {pixels} pixels would need {starts[-1] / 2**28:.0f} GiB of scratch"
         )
-    sizes = elements, outputs, channels, window, slots, padded(elements), padded(outputs)
-    blocks = keys, ceil_div(elements, keys), pixels, lanes
+    sizes = elements, outputs, channels, window, *taps, prod(taps), slots
+    blocks = padded(elements), padded(outputs), keys, key_blocks, pixels, lanes
     return Plan(*sizes, *blocks, *shape, 4 if channels <= 12 else 1, *starts)
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from gevit_kernels.attention import dropout
-from gevit_kernels.attention.gpu_stencils import Place, per_thread
+from gevit_kernels.attention.gpu_stencils import Place, Scratch, per_thread
 from gevit_kernels.gpu import Pointer, Scalar, Tile, prefetch
 
 MIX_FIRST = tl.constexpr(dropout.MIX_FIRST % 2**32)
@@ -21,28 +21,28 @@ MIX_SECOND = tl.constexpr(dropout.MIX_SECOND % 2**32)
 class Rows(NamedTuple):
     """The softmax rows of one thread."""
 
-    scratch: Pointer
+    scratch: Scratch
     v: Tile
     g: Tile
     exists: Tile
 
 
 @triton.jit
-def rows_of_query(scratch: Pointer, at: Place, PLAN: tl.constexpr) -> Rows:
+def rows_of_query(scratch: Scratch, at: Place, PLAN: tl.constexpr) -> Rows:
     v = tl.arange(0, PLAN.V_PAD)[:, None, None]
     return Rows(scratch, tl.minimum(v, PLAN.V - 1), at.element, v < PLAN.V)
 
 
 @triton.jit
-def rows_of_output(scratch: Pointer, at: Place, PLAN: tl.constexpr) -> Rows:
+def rows_of_output(scratch: Scratch, at: Place, PLAN: tl.constexpr) -> Rows:
     g = tl.arange(0, PLAN.G_PAD)[:, None, None]
     return Rows(scratch, at.element, tl.minimum(g, PLAN.G - 1), g < PLAN.G)
 
 
 @triton.jit
-def key_block(first: Scalar, PLAN: tl.constexpr) -> tuple[Tile, Tile]:
-    """The next elements m, and which of them exist."""
-    m = first + tl.arange(0, PLAN.KEYS)[None, :, None]
+def key_block(block: Tile, PLAN: tl.constexpr) -> tuple[Tile, Tile]:
+    """A block's elements m, and which of them exist."""
+    m = block * PLAN.KEYS + tl.arange(0, PLAN.KEYS)[None, :, None]
     exists = (m < PLAN.G) | (PLAN.G % PLAN.KEYS == 0)
     return tl.where(exists, m, PLAN.G - 1), exists
 
@@ -57,33 +57,43 @@ def entries(
 
 @triton.jit
 def tap_entries(
-    sheet: Pointer, t: Scalar, m: Tile, element: Tile, ELEMENTS: tl.constexpr, PLAN: tl.constexpr
+    sheet: Pointer, visit: Tile, element: Tile, ELEMENTS: tl.constexpr, PLAN: tl.constexpr
 ) -> Pointer:
-    """Into a sheet [t, m, ELEMENTS]."""
-    return entries(sheet + t * (PLAN.G * ELEMENTS * PLAN.PIXELS), m, element, ELEMENTS, PLAN)
+    """Into a sheet [key block and tap, ELEMENTS]. The hints keep a block's keys in one thread, as
+    one vector."""
+    RUN: tl.constexpr = PLAN.PIXELS * PLAN.KEYS
+    sheet += visit * (ELEMENTS * RUN)
+    if PLAN.KEYS == 1:
+        keys = per_thread(sheet, element * RUN)
+    else:
+        BYTES: tl.constexpr = 4 * PLAN.KEYS
+        keys = sheet + element * RUN + tl.arange(0, PLAN.KEYS)[None, :, None]
+        keys = tl.max_contiguous(tl.multiple_of(keys, [4, BYTES, 4]), [1, 4, 2])
+    return keys
 
 
 @triton.jit
 def prefetch_next_tap(
-    sheet: Pointer, t: Scalar, m: Tile, at: Place, ELEMENTS: tl.constexpr, PLAN: tl.constexpr
+    sheet: Pointer, visit: Scalar, at: Place, ELEMENTS: tl.constexpr, PLAN: tl.constexpr
 ) -> None:
     """The compiler spreads a tap's loads through the loop, and each batch of them would wait for
     memory in turn. Each thread fetches its own element, so together they fetch whole lines."""
-    tap, element = tl.minimum(t + 1, PLAN.K * PLAN.K - 1), tl.minimum(at.element, ELEMENTS - 1)
-    prefetch(tap_entries(sheet, tap, m, element, ELEMENTS, PLAN))
+    RUN: tl.constexpr = PLAN.PIXELS * PLAN.KEYS
+    element = tl.minimum(at.element, ELEMENTS - 1)
+    prefetch(sheet + visit * (ELEMENTS * RUN) + element * RUN + ELEMENTS * RUN)
 
 
 @triton.jit
 def row_entries(rows: Rows, SHEET: tl.constexpr, PLAN: tl.constexpr) -> Pointer:
     """Into a sheet [v, g]."""
-    return entries(rows.scratch + SHEET, rows.v, rows.g, PLAN.G, PLAN)
+    return entries(rows.scratch.rows + SHEET, rows.v, rows.g, PLAN.G, PLAN)
 
 
 @triton.jit
 def logits_at(rows: Rows, table: Pointer, PLAN: tl.constexpr) -> Pointer:
     """Clamped, since checking the tables on the host would wait for the GPU."""
     slot = tl.minimum(tl.load(table).to(tl.uint32), PLAN.SLOTS - 1).to(tl.int32)
-    return entries(rows.scratch + PLAN.logits, slot, rows.g, PLAN.G, PLAN)
+    return entries(rows.scratch.rows + PLAN.logits, slot, rows.g, PLAN.G, PLAN)
 
 
 @triton.jit
@@ -94,10 +104,10 @@ def angular_logits(rows: Rows, group_slots: Pointer, m: Tile, PLAN: tl.constexpr
 
 @triton.jit
 def spatial_logits(
-    rows: Rows, window_slots: Pointer, t: Scalar, PLAN: tl.constexpr
+    rows: Rows, window_slots: Pointer, t: Tile, PLAN: tl.constexpr
 ) -> tuple[Pointer, Pointer]:
     """The offset's row, and its column."""
-    table = window_slots + t + rows.v * (PLAN.K * PLAN.K)
+    table = per_thread(window_slots + t, rows.v * (PLAN.K * PLAN.K))
     return logits_at(rows, table, PLAN), logits_at(rows, table + PLAN.V * PLAN.K * PLAN.K, PLAN)
 
 
@@ -141,5 +151,7 @@ def row_words(keys: Pointer, rows: Rows, at: Place, PLAN: tl.constexpr) -> Tile:
 def drop(values: Tile, keys: Pointer, words: Tile, threshold: Scalar, column: Tile) -> Tile:
     """`column` is t * G + m."""
     if keys is not None:
-        values = tl.where(words * (tl.load(keys + 1 + column) | 1) < threshold, 0.0, values)
+        values = tl.where(
+            words * (tl.load(per_thread(keys + 1, column)) | 1) < threshold, 0.0, values
+        )
     return values

@@ -29,6 +29,23 @@ class Place(NamedTuple):
     heads: Scalar
 
 
+class Tap(NamedTuple):
+    """Outside the image the pixel itself stands in, with a weight of 0: that is cheaper than
+    masked loads."""
+
+    t: Tile  # the offset's number in the window
+    shift: Tile  # how far along the map it lies
+    inside: Tile
+    back: Tile  # the step that leads from there to this pixel
+
+
+class Scratch(NamedTuple):
+    """A pixel's first entry in its block, for each of the two layouts of a sheet."""
+
+    rows: Pointer
+    taps: Pointer
+
+
 @triton.jit
 def threads(PLAN: tl.constexpr) -> Tile:
     return tl.program_id(0) * PLAN.LANES + tl.arange(0, PLAN.LANES)[None, None, :]
@@ -65,14 +82,17 @@ def per_thread(pointer: Pointer, offsets: Tile) -> Pointer:
     otherwise pick an axis by its version, and shuffle tiles through shared memory. No pointer is
     known to be aligned, so the hint cannot widen a load."""
     pointer += offsets
-    return tl.max_contiguous(pointer, [1, 1, pointer.shape[2]])
+    if pointer.shape[2] > 1:
+        pointer = tl.max_contiguous(pointer, [1, 1, pointer.shape[2]])
+    return pointer
 
 
 @triton.jit
-def own_scratch(scratch: Pointer, index: Tile, block_floats: Scalar, PLAN: tl.constexpr) -> Pointer:
-    """A pixel's first entry. The scratch is [block, head, block_floats]."""
+def own_scratch(scratch: Pointer, index: Tile, block_floats: Scalar, PLAN: tl.constexpr) -> Scratch:
+    """The scratch is [block, head, block_floats]."""
     block = (index // PLAN.PIXELS).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    return per_thread(scratch, block * block_floats + index % PLAN.PIXELS)
+    first, pixel = block * block_floats, index % PLAN.PIXELS
+    return Scratch(per_thread(scratch, first + pixel), scratch + (first + pixel * PLAN.KEYS))
 
 
 @triton.jit
@@ -93,13 +113,29 @@ def part_of(
 
 
 @triton.jit
-def neighbour(at: Place, t: Scalar, K: tl.constexpr) -> tuple[Tile, Tile]:
-    """How far along the map the window offset t lies, and whether it is inside the image. If not,
-    the pixel itself stands in, with a weight of 0: that is cheaper than masked loads."""
-    dy, dx = t // K - K // 2, t % K - K // 2
-    y, x = at.y + dy, at.x + dx
-    inside = (y.to(tl.uint32) < at.height) & (x.to(tl.uint32) < at.width)
-    return tl.where(inside, dy * at.width + dx, 0), inside
+def along_axis(
+    position: Tile, size: Scalar, step: Scalar, STEPS: tl.constexpr, K: tl.constexpr
+) -> tuple[Tile, Tile, Tile]:
+    """A step's offset, whether that counts, and the step back. Steps run through the window, or
+    through the whole axis if that is shorter."""
+    if STEPS == K:
+        offset, back = step - K // 2, K - 1 - step
+        inside = (position + offset).to(tl.uint32) < size
+    else:
+        offset, back = step - position, position
+        inside = tl.abs(offset) <= K // 2
+    return offset, inside, back
+
+
+@triton.jit
+def tap_at(at: Place, step: Scalar, PLAN: tl.constexpr) -> Tap:
+    K: tl.constexpr = PLAN.K
+    dy, has_row, row = along_axis(at.y, at.height, step // PLAN.COLUMNS, PLAN.ROWS, K)
+    dx, has_column, column = along_axis(at.x, at.width, step % PLAN.COLUMNS, PLAN.COLUMNS, K)
+    inside, t = has_row & has_column, step
+    if PLAN.TAPS < K * K:
+        t = tl.where(inside, dy * K + dx + K * K // 2, 0)
+    return Tap(t, tl.where(inside, dy * at.width + dx, 0), inside, row * PLAN.COLUMNS + column)
 
 
 @triton.jit
