@@ -9,10 +9,9 @@ python3 -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA de
 
 # The tests, and beside them one untimed pass over the workloads, which compiles them on all cores.
 on_gpu='(triton or cuda or test_train_learns) and not test_triton_builds'
-export OMP_NUM_THREADS=1
-python3 -m pytest benchmarks/test_scale.py benchmarks/test_attention.py -q -n 7 --full --benchmark-disable \
-    -k 'not (eager or graph)' > "$out/gpu-warm-up.txt" &
-python3 -m pytest tests -q -n 9 -k "$on_gpu" --junitxml "$out/gpu-tests.xml"
+OMP_NUM_THREADS=1 python3 -m pytest benchmarks -q -n 9 --dist worksteal --full --benchmark-disable \
+    -k 'fused and not graph or projections or compile or ours or whole_process' > "$out/gpu-warm-up.txt" &
+OMP_NUM_THREADS=1 python3 -m pytest tests -q -n 7 --dist worksteal -k "$on_gpu" --junitxml "$out/gpu-tests.xml"
 tests=$?
 wait
 python3 -m pytest benchmarks -q --benchmark-only --full --results "$out/gpu.json" && exit "$tests"

@@ -12,22 +12,26 @@ from gevit_kernels.gpu import Pointer, Scalar, Tile, add_product, launch
 from gevit_kernels.sizes import ceil_div, padded
 from gevit_kernels.sparse import SparseRows, column_dtype, offsets_of
 
+CACHED_FLOATS = 2**23
 ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(64), tl.constexpr(16)  # the product's tile
 ENTRIES, STRIP = tl.constexpr(32), tl.constexpr(128)  # a sparse product's
 
 
 def select(inputs: Tensor, weight: Tensor, bias: Tensor, floors: Tensor, k: int) -> SparseRows:
     (count, width), latents = inputs.shape, len(weight)
-    activations = inputs.new_empty(count, latents)
-    grid = ceil_div(count, ROWS.value), ceil_div(latents, COLUMNS.value)
-    tensors = activations, inputs, weight, bias, floors
-    launch(activate, grid, *tensors, count, latents, width, num_warps=8)
+    step, tile = max(CACHED_FLOATS // latents, ROWS.value), min(padded(latents), 2048)
+    activations = inputs.new_empty(min(count, step), latents)
     columns = inputs.new_empty(count, k, dtype=column_dtype(latents))
     values = inputs.new_empty(count, k)
     lengths = inputs.new_empty(count, dtype=torch.int64)
-    tile = min(padded(latents), 2048)
-    launch(keep_largest, (count,), columns, values, lengths, activations, latents, k, tile)
-    filled = torch.arange(k, device=lengths.device) < lengths[:, None]
+    for chunk, *codes in zip(
+        *(t.split(step) for t in (inputs, columns, values, lengths)), strict=True
+    ):
+        rows, tensors = len(chunk), (activations, chunk, weight, bias, floors)
+        grid = ceil_div(rows, ROWS.value), ceil_div(latents, COLUMNS.value)
+        launch(activate, grid, *tensors, rows, latents, width, num_warps=8)
+        launch(keep_largest, (rows,), *codes, activations, latents, k, tile)
+    filled = (torch.arange(k, device=lengths.device) < lengths[:, None]).nonzero(as_tuple=True)
     return SparseRows(offsets_of(lengths), columns[filled], values[filled], latents)
 
 

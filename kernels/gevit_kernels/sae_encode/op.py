@@ -109,7 +109,9 @@ class _Encode(torch.autograd.Function):
         backend: str,
     ) -> tuple[Tensor, Tensor, Tensor]:
         select, parts = _kernels(backend if len(inputs) else "reference").select, []
-        for chunk in inputs.split(max(CHUNK_FLOATS // max(weight.shape), 64)):
+        # Each chunk waits for a GPU, so Triton gets large ones, and cuts up the activations itself.
+        row_floats = max(weight.shape[1], k if backend == "triton" else len(weight))
+        for chunk in inputs.split(max(CHUNK_FLOATS // row_floats, 64)):
             centred = chunk.to(weight.dtype).contiguous() - centre
             check_values(centred, "inputs")
             with _exact(weight):
