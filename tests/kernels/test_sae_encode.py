@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from gevit_kernels import SparseRows, sparse_decode, sparse_encode
-from tests.helpers import BACKENDS, device_for, error
+from tests.helpers import BACKENDS, device_for, error, needs_triton
 
 
 def dense_autoencoder(inputs, weight, bias, centre, vectors, k=None, threshold=None):
@@ -59,6 +59,14 @@ def test_ties_go_to_the_lower_latent_and_rows_may_be_empty(backend, k):
     actual = fused_autoencoder(*(t.to(device_for(backend)) for t in tensors), backend, k)
     for ours, theirs in zip(actual, dense_autoencoder(*tensors, k), strict=True):
         assert torch.equal(ours.cpu(), theirs)
+
+
+@needs_triton
+def test_triton_encodes_alike_a_few_rows_at_a_time(monkeypatch, poisoned_memory):
+    monkeypatch.setattr("gevit_kernels.sae_encode.gpu.CACHED_FLOATS", 1)
+    tensors = torch.randn(131, 4), torch.randn(9, 4), torch.randn(9)
+    codes = sparse_encode(*(t.to(device_for("triton")) for t in tensors), backend="triton")
+    assert error(codes.to_dense(), torch.nn.functional.linear(*tensors).relu()) < 2e-6
 
 
 @pytest.mark.parametrize("count", [2, 37])

@@ -45,7 +45,7 @@ def test_search_agrees_with_brute_force(backend, metric, density, poisoned_memor
     @given(st.integers(0, 2**31), st.booleans(), st.booleans(), st.booleans())
     def check(seed, signed, whole, farthest):
         torch.manual_seed(seed)
-        most = (70, 4, 40) if backend == "triton" else (300, 70, 90)
+        most = (70, 9, 40) if backend == "triton" else (300, 70, 90)
         count, asked, width = (int(torch.randint(1, limit, ())) for limit in most)
         rows, queries = (random_rows(n, width, density, signed, whole) for n in (count, asked))
         rows[::5], queries[0] = rows[0].clone(), rows[0]

@@ -94,6 +94,7 @@ def retrieval(latents, width=512):
             torch.zeros(1, 1).long(),
         )
         searcher.bounds(rows, dense, farthest=False)
+        searcher.bounds(rows[:1], dense[:1], farthest=False)
         searcher.distances((dense, dense.double(), pair), pair[0], pair)
     search.distance_gradient(inputs, inputs, search.all_distances(inputs, inputs))
 

@@ -121,7 +121,7 @@ def gather_embeddings(
         grad_logits = entries(sheet, slot, at.element, PLAN.G, PLAN)
         grads = tl.load(grad_logits, at.exists & (slot < PLAN.SLOTS), other=0.0)
         queries, stride = part_of(qkv, QUERY, at.element, at, PLAN)
-        query = tl.load(queries + d * stride, at.exists & (d < PLAN.D), other=0.0)
+        query = tl.load(per_thread(queries, d * stride), at.exists & (d < PLAN.D), other=0.0)
         total = add_product(total, grads.reshape(SIDE, STEP), query.reshape(SIDE, STEP).T)
     slot, d = slot.reshape(SIDE, 1), d.reshape(1, SIDE)
     share = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)

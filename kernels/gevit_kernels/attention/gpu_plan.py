@@ -73,7 +73,7 @@ def make_plans(problem: Problem) -> tuple[Plan, Plan]:
     """For maps of any size, and for this call's if it may have kernels of its own."""
     layer = problem.elements, problem.outputs, problem.channels, problem.window, problem.slots
     shape, fixed = (problem.height, problem.width, problem.heads), _fixed_shapes(layer)
-    if len(fixed) < FIXED_SHAPES:
+    if len(fixed) < FIXED_SHAPES and problem.pixels > 1:  # or the layout hints fold away
         fixed.add(shape)
     if shape not in fixed:
         return (_plan(*layer, (problem.window,) * 2, (0, 0, 0), LANES),) * 2

@@ -82,7 +82,8 @@ def per_thread(pointer: Pointer, offsets: Tile) -> Pointer:
     otherwise pick an axis by its version, and shuffle tiles through shared memory. No pointer is
     known to be aligned, so the hint cannot widen a load."""
     pointer += offsets
-    if pointer.shape[2] > 1:
+    # With one axis there is nothing to pick, and the sum may fold to a scalar, which takes no hint.
+    if pointer.shape[0] * pointer.shape[1] > 1 and pointer.shape[2] > 1:
         pointer = tl.max_contiguous(pointer, [1, 1, pointer.shape[2]])
     return pointer
 

@@ -12,7 +12,9 @@ from gevit_kernels.l1_search.bounds import terms_of
 from gevit_kernels.sizes import ceil_div
 from gevit_kernels.sparse import Matrix, SparseRows
 
-GROUP, QUERIES, PAIRS = kernels.GROUP.value, kernels.QUERIES.value, kernels.PAIRS.value
+GROUP, PAIRS = kernels.GROUP.value, kernels.PAIRS.value
+QUERIES = 128  # in a tile
+FEW_QUERIES = 4  # so few take a pass each
 CHUNK_FLOATS = 2**26  # the most of dense queries, of bounds, and of exact distances at a time
 
 
@@ -34,16 +36,18 @@ class Searcher:
     def bounds(self, queries: Matrix, dense: Tensor, farthest: bool) -> Tensor:
         ours, theirs, count = terms_of(queries, self.cosine), self.terms, len(dense)
         bounds = dense.new_empty(count, self.groups)
+        tile = 1 if count <= FEW_QUERIES else QUERIES
         launch(
             kernels.bound_groups,
-            (self.groups, ceil_div(count, QUERIES)),
+            (self.groups, ceil_div(count, tile)),
             bounds,
-            F.pad(dense.T, (0, -count % QUERIES)).contiguous(),
+            F.pad(dense.T, (0, -count % tile)).contiguous(),
             *(ours.bases(farthest), ours.scale),
             *(*self.rows, theirs.bases(farthest), theirs.scale),
             *(count, *self.shape),
             (1.0 if self.cosine else 2.0) * (-1 if farthest else 1),
             self.cosine,
+            tile,
             num_stages=2,
         )
         return bounds

@@ -13,7 +13,6 @@ import triton.language as tl
 from gevit_kernels.gpu import Pointer, Scalar, Tile, add_product, kernel
 
 GROUP = tl.constexpr(32)  # rows that share a bound
-QUERIES = tl.constexpr(128)  # in a tile
 DEPTH = tl.constexpr(32)
 PAIRS = tl.constexpr(64)  # the side of a tile of pairwise distances
 
@@ -27,6 +26,31 @@ def extents(offsets: Pointer, row: Tile, inside: Tile, WIDTH: tl.constexpr) -> t
         start = tl.load(offsets + row, inside, other=0)
         length = (tl.load(offsets + row + 1, inside, other=0) - start).to(tl.int32)
     return start, length
+
+
+@triton.jit
+def entries_from(
+    columns: Pointer, start: Tile, length: Tile, first: Scalar
+) -> tuple[Tile, Tile, Tile]:
+    """[row, DEPTH]: where each row's next entries lie, their columns, and which exist."""
+    j = first + tl.arange(0, DEPTH)[None, :]
+    entry, inside = start[:, None] + j, j < length[:, None]
+    column = (
+        entry - start[:, None] if columns is None else tl.load(columns + entry, inside, other=0)
+    )
+    return entry, column, inside
+
+
+@triton.jit
+def overlap(ours: Tile, theirs: Tile, SPARSE: tl.constexpr, COSINE: tl.constexpr) -> Tile:
+    """A term of the sum that `bounds` describes."""
+    if COSINE:
+        term = ours * theirs
+    elif SPARSE:  # the smaller magnitude, where the signs agree
+        term = tl.abs(tl.clamp(ours, tl.minimum(theirs, 0.0), tl.maximum(theirs, 0.0)))
+    else:
+        term = tl.minimum(ours, theirs)
+    return term
 
 
 @triton.jit
@@ -45,6 +69,7 @@ def bound_groups(
     WIDTH: tl.constexpr,
     gain: Scalar,
     COSINE: tl.constexpr,
+    QUERIES: tl.constexpr,  # in a tile
 ) -> None:
     """For each query, the least that any row of a group can score. See `bounds`."""
     group, stride = tl.program_id(0), tl.num_programs(1) * QUERIES
@@ -52,7 +77,16 @@ def bound_groups(
     query = tl.program_id(1) * QUERIES + tl.arange(0, QUERIES)
     start, length = extents(offsets, row, row < rows, WIDTH)
     total = tl.zeros((GROUP, QUERIES), tl.float32)
-    if offsets is None and COSINE:
+    if QUERIES == 1:  # threads then run along the rows' entries
+        first, longest, terms = 0, tl.max(length), tl.zeros((GROUP, DEPTH), tl.float32)
+        while first < longest:
+            entry, column, inside = entries_from(columns, start, length, first)
+            ours = tl.load(queries + column.to(tl.int32) * stride + query, inside, other=0.0)
+            theirs = tl.load(values + entry, inside, other=0.0)
+            terms += overlap(ours, theirs, offsets is not None, COSINE)
+            first += DEPTH
+        total = tl.sum(terms, 1, keep_dims=True)
+    elif offsets is None and COSINE:
         for first in range(0, WIDTH, DEPTH):
             j = first + tl.arange(0, DEPTH)
             theirs = tl.load(values + start[:, None] + j, j < length[:, None], other=0.0)
@@ -61,17 +95,15 @@ def bound_groups(
     elif offsets is None:
         for j in range(WIDTH):
             theirs = tl.load(values + start + j, row < rows, other=0.0)
-            total += tl.minimum(theirs[:, None], tl.load(queries + j * stride + query)[None, :])
+            ours = tl.load(queries + j * stride + query)
+            total += overlap(ours[None, :], theirs[:, None], False, COSINE)
     else:
         j, longest = 0, tl.max(length)
         while j < longest:
             column = tl.load(columns + start + j, j < length, other=0).to(tl.int32)
             theirs = tl.load(values + start + j, j < length, other=0.0)[:, None]
             ours = tl.load(queries + column[:, None] * stride + query)
-            if COSINE:
-                total += ours * theirs
-            else:  # the smaller magnitude, where the signs agree
-                total += tl.abs(tl.clamp(ours, tl.minimum(theirs, 0.0), tl.maximum(theirs, 0.0)))
+            total += overlap(ours, theirs, True, COSINE)
             j += 1
     scale = tl.load(scales + row, row < rows, other=0.0)[:, None]
     total *= scale * (gain * tl.load(query_scales + query, query < count, other=0.0))
@@ -104,11 +136,7 @@ def score_groups(
     our_size, their_size, shared = paired, paired, tl.zeros((GROUP, DEPTH), tl.int32)
     first, longest = 0, tl.max(length)
     while first < longest:
-        j = first + tl.arange(0, DEPTH)[None, :]
-        entry, inside = start[:, None] + j, j < length[:, None]
-        column = (
-            entry - start[:, None] if offsets is None else tl.load(columns + entry, inside, other=0)
-        )
+        entry, column, inside = entries_from(columns, start, length, first)
         ours = tl.load(queries + query * WIDTH + column, inside, other=0.0).to(tl.float64)
         theirs = tl.load(values + entry, inside, other=0.0).to(tl.float64)
         paired += ours * theirs if COSINE else tl.abs(ours - theirs)
