@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from benchmarks.workloads import as_cuda_graph
-from gevit import Group, create_model, load_model, save_model
+from gevit import FusedGroupAttention, Group, create_model, load_model, save_model
 from tests.helpers import COMPILED, device_for, error, needs_cuda
 
 
@@ -63,6 +63,20 @@ def test_training_gives_the_same_loss_curve_as_the_reference(backend):
             losses.append(loss.detach())
         curves.append(torch.stack(losses))
     assert error(*curves) < 1e-4
+
+
+@needs_cuda
+def test_a_layer_trains_as_a_cuda_graph_of_its_own():
+    layer = FusedGroupAttention("C4", 20, 10, 20, 9, 5).cuda()
+    sample, maps = (torch.randn(2, 20, 4, 6, 6, device="cuda", requires_grad=True) for _ in "12")
+
+    def results():
+        out = layer(maps)
+        return out.detach(), *torch.autograd.grad(out, (maps, layer.query.weight), out.detach())
+
+    expected = results()
+    torch.cuda.make_graphed_callables(layer, (sample,))
+    assert all(map(torch.equal, results(), expected))
 
 
 @needs_cuda
