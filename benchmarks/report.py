@@ -8,6 +8,7 @@ FOLDER = Path(__file__).parent
 DOCS = FOLDER.parent / "docs"
 STEP = "training step"
 GRAPH = "fused, CUDA graph"
+LIMITS = "matrix product", "loop in registers"
 CHARTED = 9  # the first workloads
 
 
@@ -36,10 +37,15 @@ def mebibytes(count):
     return f"{count / 2**20:,.{0 if count > 10 * 2**20 else 1}f}"
 
 
+def limit(records):
+    """The highest rate of multiply-adds that test_limit.py found, and how."""
+    rates = [(r["multiply_adds"] / r["seconds"], r["name"]) for r in records if r["name"] in LIMITS]
+    return max(rates, default=(0, None))
+
+
 def ratio_table(records, mode):
     """A header and rows of text. Columns that no workload fills are left out."""
-    peaks = [r["multiply_adds"] / r["seconds"] for r in records if r["name"] == "matrix product"]
-    rows = []
+    rows, (peak, _) = [], limit(records)
     for name, runs in by_workload(records, mode).items():
         fused, eager, graphed = runs["fused"], runs["eager"], runs[fastest(runs)]
         row = {
@@ -58,8 +64,8 @@ def ratio_table(records, mode):
             row["Gain on torch.compile"] = f"{ratio(runs, slow='torch.compile'):.1f}x" + (
                 f", {ratio(runs, 'torch.compile', GRAPH):.1f}x as a graph" if GRAPH in runs else ""
             )
-        if peaks and "multiply_adds" in fused:
-            row["Share of limit"] = f"{fused['multiply_adds'] / graphed['seconds'] / peaks[0]:.0%}"
+        if peak and "multiply_adds" in fused:
+            row["Share of limit"] = f"{fused['multiply_adds'] / graphed['seconds'] / peak:.0%}"
         rows.append(row)
     header = list(dict.fromkeys(column for row in rows for column in row))
     return [header, *([row.get(column, "") for column in header] for row in rows)]
@@ -150,7 +156,7 @@ def markdown(table):
 def section(results):
     records = results["records"]
     versions = ", ".join(f"{name} {number}" for name, number in results["versions"].items())
-    peak = next(r for r in records if r["name"] == "matrix product")
+    peak, source = limit(records)
     parts = {
         "Training step": ratio_table(records, STEP),
         "Training step of the models without group attention": plain_table(records),
@@ -164,8 +170,8 @@ def section(results):
     return "\n\n".join(
         [
             f"## {results['hardware']}",
-            f"With {versions}. The limit is {peak['multiply_adds'] / peak['seconds'] / 1e9:,.0f} "
-            "billion multiply-adds a second.",
+            f"With {versions}. The limit is {peak / 1e9:,.0f} billion multiply-adds a second, in a "
+            f"{source}.",
             *(f"### {title}\n\n{markdown(table)}" for title, table in parts.items() if table[1:]),
         ]
     )

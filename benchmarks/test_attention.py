@@ -65,13 +65,3 @@ def test_plain_models(benchmark, name):
     benchmark.group = "models without group attention: training step"
     benchmark.extra_info.update(name=name, plain=True, batch=workload.batch)
     measure(benchmark, workload.training_step(*workload.build("auto")))
-
-
-def test_matrix_product(benchmark):
-    """The hardware's limit, in float32 multiply-adds."""
-    side = 8192 if ON_GPU else 2048
-    matrix = torch.randn(side, side, device=DEVICE)
-    if not ON_GPU:
-        matrix = matrix.numpy()  # on AMD's processors, its BLAS is faster than torch's
-    benchmark.extra_info.update(name="matrix product", multiply_adds=side**3)
-    measure(benchmark, lambda: matrix @ matrix)

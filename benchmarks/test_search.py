@@ -206,7 +206,7 @@ def sparsify_step(x, monkeypatch):
 
 
 @pytest.mark.parametrize("implementation", ["ours", "torch", "sparsify"])
-@pytest.mark.parametrize("batch", [256, 4096])
+@pytest.mark.parametrize("batch", [256, 4096] if ON_CPU else [256, 4096, 32_768])
 def test_training_step(benchmark, batch, implementation, monkeypatch):
     x = torch.randn(batch, WIDTH, device=DEVICE)
     trainer = Trainer(

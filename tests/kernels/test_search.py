@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gevit_kernels import SearchTable, SparseRows, pairwise_l1
-from tests.helpers import BACKENDS, FUSED, device_for, error
+from tests.helpers import BACKENDS, COMPILED, FUSED, device_for, error
 
 
 def random_rows(count, width, density, signed=False, whole=False):
@@ -112,10 +112,12 @@ def test_clustered_rows_over_several_blocks(threads, asked):
         torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("backend", COMPILED)
+@pytest.mark.parametrize("asked", [2, 20, 70])
 @pytest.mark.parametrize("metric", ["l1", "cosine"])
-def test_wide_rows_that_lie_close_together(metric):
-    rows = 100 + torch.randn(1, 1100) + 1e-3 * torch.randn(60, 1100)
-    assert_finds_the_best("numba", rows[:20] + 1e-3, rows, metric, 4)
+def test_wide_rows_that_lie_close_together(backend, asked, metric):
+    rows = 100 + torch.randn(1, 1100) + 1e-3 * torch.randn(300, 1100)
+    assert_finds_the_best(backend, rows[:asked] + 1e-3, rows, metric, 4)
 
 
 def test_columns_that_share_a_list():

@@ -81,8 +81,8 @@ def around_attention(channels, heads=9, positions=3136):
 
 def retrieval(latents, width=512):
     """These read their own results, so they get real tensors, which no kernel fills."""
-    weight, inputs = torch.zeros(latents, width), torch.zeros(16, width)
-    codes = SparseRows.of(torch.eye(16, latents))
+    weight, inputs = torch.zeros(latents, width), torch.zeros(80, width)
+    codes = SparseRows.of(torch.eye(80, latents))
     with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
         encoding.select(inputs, weight, weight[0], weight[0], 32)
     encoding.sample(codes, encoding.combine(codes, weight), weight)
@@ -93,8 +93,8 @@ def retrieval(latents, width=512):
             rows.to_dense(),
             torch.zeros(1, 1).long(),
         )
-        searcher.bounds(rows, dense, farthest=False)
-        searcher.bounds(rows[:1], dense[:1], farthest=False)
+        for count in 1, 16, 80:  # each has a tile of its own
+            searcher.bounds(rows[:count], dense[:count], farthest=False)
         searcher.distances((dense, dense.double(), pair), pair[0], pair)
     search.distance_gradient(inputs, inputs, search.all_distances(inputs, inputs))
 

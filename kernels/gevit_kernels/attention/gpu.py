@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gevit_kernels.attention.gpu_gather import SIDE, STEP, gather_embeddings, gather_keys_and_values
 from gevit_kernels.attention.gpu_kernels import differentiate, normalise, weigh
-from gevit_kernels.attention.gpu_plan import WARP, Chunk, chunks, make_plans
+from gevit_kernels.attention.gpu_plan import WARP, Chunk, chunks, make_plans, register_limit
 from gevit_kernels.attention.problem import Problem
 from gevit_kernels.gpu import launch
 from gevit_kernels.sizes import ceil_div
@@ -122,15 +122,6 @@ class _Pass:
         is_light = is_small and problem.channels <= 16 and problem.elements <= 4
         is_shared = kernel in (gather_embeddings, *(weigh, gather_keys_and_values) * is_light)
         plan = self.plan if is_shared else self.fixed_plan
-        options = {"PLAN": plan, "num_warps": plan.LANES // WARP} | options
-        if limit := self._register_limit(kernel, is_shared):
-            options["maxnreg"] = limit
-        launch(kernel, grid, self.scratch, problem.qkv, *place, *arguments, **options)
-
-    def _register_limit(self, kernel: Any, is_shared: bool) -> int | None:
-        """Left to itself, ptxas spills a little to get down to a round number of registers."""
-        if self.plan.D > 16:
-            return 255
-        if kernel is weigh and self.backward and self.plan.G <= 8:
-            return 168 if self.plan.G > 4 else 128 if is_shared else None
-        return 128 if kernel is normalise and 4 < self.plan.G <= 8 else None
+        options.setdefault("num_warps", plan.LANES // WARP)
+        options["maxnreg"] = register_limit(kernel.fn.__name__, plan)
+        launch(kernel, grid, self.scratch, problem.qkv, *place, *arguments, PLAN=plan, **options)

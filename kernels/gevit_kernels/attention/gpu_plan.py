@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from math import gcd, prod
+from math import gcd, inf, prod
 
 from gevit_kernels.attention.problem import Problem
 from gevit_kernels.sizes import ceil_div, padded
@@ -17,6 +17,14 @@ SCORE_TILE, KEY_TILE = 32, 96
 # With the maps' size compiled in, addresses cost no instructions. Only a layer's first few sizes
 # get such kernels, so that images of ever new sizes do not compile without end.
 FIXED_SHAPES = 8
+# Registers for a thread, with up to so many elements. Left to itself, ptxas saves registers, even
+# by spilling, and waits for a tap's loads in many small batches. The fastest on an H200:
+REGISTERS = {
+    1: {"normalise": 80, "weigh": 80, "differentiate": 128, "gather_keys_and_values": 80},
+    4: {"normalise": 128, "weigh": 128, "differentiate": 168, "gather_keys_and_values": 128},
+    8: {"normalise": 128, "weigh": 168, "differentiate": 255, "gather_keys_and_values": 128},
+    inf: {"gather_keys_and_values": 128},
+}
 
 
 @dataclass(frozen=True, eq=False)  # each launch hashes it, and `_plan` makes each one once
@@ -114,7 +122,14 @@ def _plan(
         )
     sizes = elements, outputs, channels, window, *taps, prod(taps), slots
     blocks = padded(elements), padded(outputs), keys, key_blocks, pixels, lanes
-    return Plan(*sizes, *blocks, *shape, 4 if channels <= 12 else 1, *starts)
+    return Plan(*sizes, *blocks, *shape, 4 if channels <= 12 else 2, *starts)
+
+
+@cache
+def register_limit(kernel: str, plan: Plan) -> int | None:
+    if plan.D > 16 or (kernel == "gather_keys_and_values" and not plan.HEIGHT):
+        return 255  # all there are
+    return REGISTERS[min(most for most in REGISTERS if most >= plan.G)].get(kernel)
 
 
 def chunks(problem: Problem, plan: Plan, block_floats: int) -> Iterator[Chunk]:

@@ -26,8 +26,13 @@ class Terms(NamedTuple):
         return self.farthest if farthest else self.nearest
 
 
+def longest_chain(width: int, run: int, cosine: bool) -> int | None:
+    """The most additions that a dense L1 term passes through, if they are summed in runs."""
+    return None if cosine else min(width, run) + width // run
+
+
 def terms_of(matrix: Matrix, cosine: bool, chain: int | None = None) -> Terms:
-    """`chain` is the most additions that a dense L1 term passes through, if not the width."""
+    """Without a `chain`, a term may pass through as many additions as its row has entries."""
     count: Tensor | int
     if isinstance(matrix, SparseRows):
         # Entries of opposite signs do not overlap, so sparse rows go by their magnitudes.

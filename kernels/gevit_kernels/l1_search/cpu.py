@@ -10,7 +10,7 @@ from gevit_kernels.cpu.launch import launch
 from gevit_kernels.cpu.panels import TILE_ROWS, coarse_depth, coarse_error, plan_panels
 from gevit_kernels.cpu.vectors import LANES
 from gevit_kernels.l1_search import cpu_dense, cpu_pairwise, cpu_sparse
-from gevit_kernels.l1_search.bounds import terms_of
+from gevit_kernels.l1_search.bounds import longest_chain, terms_of
 from gevit_kernels.l1_search.cpu_sparse import BLOCK, MOST_LISTS, STRIDE, UNROLLED
 from gevit_kernels.pages import empty_floats
 from gevit_kernels.sizes import ceil_div
@@ -62,7 +62,7 @@ class SparseSearcher:
 class DenseSearcher:
     def __init__(self, rows: Tensor, cosine: bool) -> None:
         width = rows.shape[1]
-        self.chain = None if cosine else min(width, cpu_dense.RUN) + width // cpu_dense.RUN
+        self.chain = longest_chain(width, cpu_dense.RUN, cosine)
         self.rows, self.cosine, self.terms = rows, cosine, terms_of(rows, cosine, self.chain)
 
     def best_keys(self, queries: Tensor, k: int, farthest: bool, vacant: int) -> Tensor:

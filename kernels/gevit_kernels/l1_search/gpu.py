@@ -8,19 +8,20 @@ from torch import Tensor
 from gevit_kernels.gpu import launch
 from gevit_kernels.l1_search import gpu_kernels as kernels
 from gevit_kernels.l1_search import keys
-from gevit_kernels.l1_search.bounds import terms_of
+from gevit_kernels.l1_search.bounds import longest_chain, terms_of
 from gevit_kernels.sizes import ceil_div
 from gevit_kernels.sparse import Matrix, SparseRows
 
 GROUP, PAIRS = kernels.GROUP.value, kernels.PAIRS.value
-QUERIES = 128  # in a tile
-FEW_QUERIES = 4  # so few take a pass each
+QUERIES = 128  # in the largest tile
 CHUNK_FLOATS = 2**26  # the most of dense queries, of bounds, and of exact distances at a time
 
 
 class Searcher:
     def __init__(self, rows: Matrix, cosine: bool) -> None:
-        self.cosine, self.terms, self.shape = cosine, terms_of(rows, cosine), rows.shape
+        self.cosine, self.shape = cosine, rows.shape
+        self.chain = longest_chain(rows.shape[1], kernels.DEPTH.value, cosine)
+        self.terms = terms_of(rows, cosine, self.chain)
         self.groups = ceil_div(len(rows), GROUP)
         is_sparse = isinstance(rows, SparseRows)
         self.rows = (rows.offsets, rows.columns, rows.values) if is_sparse else (None, None, rows)  # type: ignore[union-attr]
@@ -34,9 +35,9 @@ class Searcher:
         return found
 
     def bounds(self, queries: Matrix, dense: Tensor, farthest: bool) -> Tensor:
-        ours, theirs, count = terms_of(queries, self.cosine), self.terms, len(dense)
+        ours, theirs, count = terms_of(queries, self.cosine, self.chain), self.terms, len(dense)
         bounds = dense.new_empty(count, self.groups)
-        tile = 1 if count <= FEW_QUERIES else QUERIES
+        tile = 1 if count <= 4 else 32 if count <= 64 else QUERIES
         launch(
             kernels.bound_groups,
             (self.groups, ceil_div(count, tile)),
@@ -68,7 +69,7 @@ class Searcher:
         owners, wanted = torch.arange(len(dense), device=dense.device), k + 2
         within_group = torch.arange(GROUP, device=dense.device)
         left = self.groups
-        while len(owners) and left:  # all but near ties are settled in the first round
+        while left:  # all but near ties are settled in the first round
             wanted = min(wanted, left, max(CHUNK_FLOATS // (GROUP * len(owners)), 1))
             least, groups = bounds.topk(wanted, largest=False)
             rows = groups[..., None] * GROUP + within_group
@@ -76,9 +77,11 @@ class Searcher:
             new = new.masked_fill(rows >= self.shape[0], torch.iinfo(torch.int64).max)
             found[owners] = best = keys.best(torch.cat([found[owners], new.flatten(1)], dim=1), k)
             worst = keys.unpack(best[:, -1])[0]
-            is_open = least[:, -1] <= (-worst if farthest else worst)
-            bounds = bounds.scatter_(1, groups, float("inf"))[is_open]
-            owners, left, wanted = owners[is_open], left - wanted, 4 * wanted
+            (unsettled,) = torch.where(least[:, -1] <= (-worst if farthest else worst))
+            if not len(unsettled):
+                break
+            bounds = bounds.scatter_(1, groups, float("inf"))[unsettled]
+            owners, left, wanted = owners[unsettled], left - wanted, 4 * wanted
 
 
 searcher = Searcher  # one kind serves sparse and dense rows

@@ -10,7 +10,7 @@ Loops of a run-time length are `while`s: Triton 3.6 cannot interpret such a `ran
 import triton
 import triton.language as tl
 
-from gevit_kernels.gpu import Pointer, Scalar, Tile, add_product, kernel
+from gevit_kernels.gpu import Pointer, Scalar, Tile, add_product, kernel, zeros_like
 
 GROUP = tl.constexpr(32)  # rows that share a bound
 DEPTH = tl.constexpr(32)
@@ -93,10 +93,14 @@ def bound_groups(
             ours = tl.load(queries + j[:, None] * stride + query, j[:, None] < WIDTH, other=0.0)
             total = add_product(total, theirs, ours)
     elif offsets is None:
-        for j in range(WIDTH):
-            theirs = tl.load(values + start + j, row < rows, other=0.0)
-            ours = tl.load(queries + j * stride + query)
-            total += overlap(ours[None, :], theirs[:, None], False, COSINE)
+        for first in range(0, WIDTH, DEPTH):  # in runs; see `longest_chain`
+            run = zeros_like(total)
+            for step in tl.range(DEPTH, loop_unroll_factor=4):
+                j = first + step
+                theirs = tl.load(values + start + j, j < length, other=0.0)
+                ours = tl.load(queries + j * stride + query, j < WIDTH, other=0.0)
+                run += overlap(ours[None, :], theirs[:, None], False, COSINE)
+            total += run
     else:
         j, longest = 0, tl.max(length)
         while j < longest:
