@@ -45,13 +45,15 @@ def launch(program: Any, grid: tuple[int, ...], *arguments: Any, **options: Any)
         return
 
     started = time.perf_counter()
+    if torch.version.hip:  # AMD's compiler has no such option
+        options.pop("maxnreg", None)
     # Triton 3.10 no longer fuses multiply-adds by default.
     compiled = program.run(*arguments, grid=grid, warmup=False, enable_fp_fusion=True, **options)
-    if device >= 0 and compiled is not None:  # the interpreter compiles nothing
+    if device >= 0 and RUNS_PTX:  # AMD's kernels depend on more than `_kinds` tells
         named = [options[name] for name in program.arg_names[len(arguments) :]]
         known[:] = compiled[(*grid, 1, 1)[:3]], named
-        if time.perf_counter() - started > COMPILING_SECONDS:
-            _explain_pauses()
+    if device >= 0 and time.perf_counter() - started > COMPILING_SECONDS:
+        _explain_pauses()
 
 
 def _kinds(arguments: tuple[Any, ...]) -> list[Any]:

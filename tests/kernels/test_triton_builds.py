@@ -19,6 +19,7 @@ PRESETS = [
     {"elements": 4, "channels": 10, "side": 6},  # a small call
     {"elements": 1, "outputs": 4, "channels": 2, "window": 55},  # global attention
     {"elements": 4, "channels": 8, "window": 27, "side": 14},
+    {"elements": 1, "outputs": 16, "channels": 16},
     {"elements": 8, "channels": 10},
     {"channels": 10},  # the small operators
     {"channels": 24, "positions": 484},

@@ -120,8 +120,8 @@ class _Pass:
         # A small call waits for its launches, so it compiles fewer kernels for its own size.
         is_small = problem.qkv.numel() < SMALL_QUERIES * 3 * problem.channels
         is_light = is_small and problem.channels <= 16 and problem.elements <= 4
-        is_shared = kernel in (gather_embeddings, *(weigh, gather_keys_and_values) * is_light)
-        plan = self.plan if is_shared else self.fixed_plan
+        may_share = is_light and kernel in (weigh, gather_keys_and_values)
+        plan = self.plan if may_share or kernel is gather_embeddings else self.fixed_plan
         options.setdefault("num_warps", plan.LANES // WARP)
         options["maxnreg"] = register_limit(kernel.fn.__name__, plan)
         launch(kernel, grid, self.scratch, problem.qkv, *place, *arguments, PLAN=plan, **options)

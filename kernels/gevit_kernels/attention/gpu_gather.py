@@ -43,7 +43,7 @@ def transposed_sum(
     ELEMENTS: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> Channels:
-    """Σ_(t, i) sheet[p - t][t, m, i] maps[d, i, p - t], over the chunk's `count` pixels. The
+    """Σ_(t, i) sheet[p - t](m, t, i) maps[d, i, p - t], over the chunk's `count` pixels. The
     thread's own pixel p is number `index` of them, or lies before or past them."""
     sums = zero_channels(m + index, PLAN.D)
     for step in range(PLAN.TAPS):

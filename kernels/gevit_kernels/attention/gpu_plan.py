@@ -14,13 +14,14 @@ LANES = 4 * WARP
 SECTOR = 8  # floats that memory moves as one
 # A thread's registers hold this many scores, or this many channels of its keys.
 SCORE_TILE, KEY_TILE = 32, 96
-# With the maps' size compiled in, addresses cost no instructions. Only a layer's first few sizes
-# get such kernels, so that images of ever new sizes do not compile without end.
+# With the maps' size compiled in, addresses cost no instructions, and a map smaller than the window
+# has fewer taps. Only a layer's first few sizes get such kernels, so that images of ever new sizes
+# do not compile without end.
 FIXED_SHAPES = 8
 # Registers for a thread, with up to so many elements. Left to itself, ptxas saves registers, even
 # by spilling, and waits for a tap's loads in many small batches. The fastest on an H200:
 REGISTERS = {
-    1: {"normalise": 80, "weigh": 80, "differentiate": 128, "gather_keys_and_values": 80},
+    1: {"normalise": 80, "weigh": 80, "differentiate": 128, "gather_keys_and_values": 72},
     4: {"normalise": 128, "weigh": 128, "differentiate": 168, "gather_keys_and_values": 128},
     8: {"normalise": 128, "weigh": 168, "differentiate": 255, "gather_keys_and_values": 128},
     inf: {"gather_keys_and_values": 128},
@@ -62,7 +63,7 @@ class Plan:
     # Backward only:
     deltas: int  # [v, g]: Σ P dP
     grad_logits: int  # [slot, g]
-    grad_weights: int  # [key block, tap, v]
+    grad_weights: int  # [key block, tap, v]; not last, since its prefetch runs a tap past it
     weights: int  # [key block, tap, v]: the probabilities after dropout, summed over g
     end: int
 
@@ -78,7 +79,7 @@ class Chunk:
 
 
 def make_plans(problem: Problem) -> tuple[Plan, Plan]:
-    """For maps of any size, and for this call's if it may have kernels of its own."""
+    """For any map with this one's taps, and for this size if it may have kernels of its own."""
     layer = problem.elements, problem.outputs, problem.channels, problem.window, problem.slots
     shape, fixed = (problem.height, problem.width, problem.heads), _fixed_shapes(layer)
     if len(fixed) < FIXED_SHAPES and problem.pixels > 1:  # or the layout hints fold away
@@ -114,7 +115,7 @@ def _plan(
     logits, rows = slots * elements, outputs * elements
     starts = [0]
     for size in scores, logits, rows, rows, rows, logits, entries * outputs, entries * outputs:
-        starts.append(starts[-1] + ceil_div(size * pixels, WARP) * WARP)
+        starts.append(starts[-1] + ceil_div(size * pixels, WARP) * WARP)  # aligned, for vectors
     if starts[-1] >= 2**31:
         raise ValueError(
             f"a window of {window} with a group of {elements} elements is past the limit of the "
@@ -127,8 +128,9 @@ def _plan(
 
 @cache
 def register_limit(kernel: str, plan: Plan) -> int | None:
-    if plan.D > 16 or (kernel == "gather_keys_and_values" and not plan.HEIGHT):
-        return 255  # all there are
+    is_wide = plan.D > 16 or max(plan.G, 8) < plan.V
+    if is_wide or (kernel == "gather_keys_and_values" and not plan.HEIGHT):
+        return 255  # all there are; the table's would spill
     return REGISTERS[min(most for most in REGISTERS if most >= plan.G)].get(kernel)
 
 

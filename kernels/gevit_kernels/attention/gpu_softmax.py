@@ -60,7 +60,8 @@ def tap_entries(
     sheet: Pointer, visit: Tile, element: Tile, ELEMENTS: tl.constexpr, PLAN: tl.constexpr
 ) -> Pointer:
     """Into a sheet [key block and tap, ELEMENTS]. The hints keep a block's keys in one thread, as
-    one vector."""
+    one aligned vector: Triton ranks the axes by the contiguity that is claimed for them, takes the
+    vector from the first, and spreads the threads over the second."""
     RUN: tl.constexpr = PLAN.PIXELS * PLAN.KEYS
     sheet += visit * (ELEMENTS * RUN)
     if PLAN.KEYS == 1:

@@ -79,8 +79,8 @@ def locate(
 @triton.jit
 def per_thread(pointer: Pointer, offsets: Tile) -> Pointer:
     """Their sum, with a hint that makes Triton spread a load over the last axis alone. It would
-    otherwise pick an axis by its version, and shuffle tiles through shared memory. No pointer is
-    known to be aligned, so the hint cannot widen a load."""
+    otherwise pick an axis by its version, and shuffle tiles through shared memory. These pointers
+    are not known to be aligned, so the hint cannot widen a load."""
     pointer += offsets
     # With one axis there is nothing to pick, and the sum may fold to a scalar, which takes no hint.
     if pointer.shape[0] * pointer.shape[1] > 1 and pointer.shape[2] > 1:

@@ -4,7 +4,8 @@ With `total` the sum over a pair's entries of min(q, r) for L1, or of q * r for 
 
     distance = base_q + base_r - gain * scale_q * scale_r * total
 
-and float32 gets that right to within margin_q + margin_r, whatever the order of its sums.
+and float32 gets that right to within margin_q + margin_r, in any order of additions whose chains
+are no longer than `terms_of` was told.
 """
 
 from typing import NamedTuple

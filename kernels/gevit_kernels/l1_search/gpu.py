@@ -37,6 +37,7 @@ class Searcher:
     def bounds(self, queries: Matrix, dense: Tensor, farthest: bool) -> Tensor:
         ours, theirs, count = terms_of(queries, self.cosine, self.chain), self.terms, len(dense)
         bounds = dense.new_empty(count, self.groups)
+        # A tile costs the same however few queries fill it, and each reads all the rows.
         tile = 1 if count <= 4 else 32 if count <= 64 else QUERIES
         launch(
             kernels.bound_groups,

@@ -12,14 +12,15 @@ from gevit_kernels.gpu import Pointer, Scalar, Tile, add_product, launch
 from gevit_kernels.sizes import ceil_div, padded
 from gevit_kernels.sparse import SparseRows, column_dtype, offsets_of
 
-CACHED_FLOATS = 2**23
+CACHED_FLOATS = 2**23  # the most activations that exist at a time
 ROWS, COLUMNS, DEPTH = tl.constexpr(128), tl.constexpr(64), tl.constexpr(16)  # the product's tile
 ENTRIES, STRIP = tl.constexpr(32), tl.constexpr(128)  # a sparse product's
 
 
 def select(inputs: Tensor, weight: Tensor, bias: Tensor, floors: Tensor, k: int) -> SparseRows:
     (count, width), latents = inputs.shape, len(weight)
-    step, tile = max(CACHED_FLOATS // latents, ROWS.value), min(padded(latents), 2048)
+    step = max(CACHED_FLOATS // latents // ROWS.value, 1) * ROWS.value
+    tile = min(padded(latents), 2048)
     activations = inputs.new_empty(min(count, step), latents)
     columns = inputs.new_empty(count, k, dtype=column_dtype(latents))
     values = inputs.new_empty(count, k)

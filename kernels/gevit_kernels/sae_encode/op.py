@@ -11,7 +11,7 @@ from gevit_kernels.backends import choose_backend, load_backend
 from gevit_kernels.sae_encode import reference
 from gevit_kernels.sparse import SparseRows, check_values, column_dtype
 
-CHUNK_FLOATS = 2**23  # the most activations that exist at a time
+CHUNK_FLOATS = 2**23  # the most of a chunk's inputs, activations or codes
 BLAS_DENSITY = 1 / 8  # above this, dense products are the faster, on every back end
 
 
