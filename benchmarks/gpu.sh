@@ -9,9 +9,10 @@ python3 -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA de
 
 # The tests, and beside them one untimed pass over the workloads, which compiles them on all cores.
 on_gpu='(triton or cuda or test_train_learns) and not test_triton_builds'
-OMP_NUM_THREADS=1 python3 -m pytest benchmarks -q -n 9 --dist worksteal --full --benchmark-disable \
-    -k 'fused and not graph or projections or compile or ours or whole_process' > "$out/gpu-warm-up.txt" &
-OMP_NUM_THREADS=1 python3 -m pytest tests -q -n 7 --dist worksteal -k "$on_gpu" --junitxml "$out/gpu-tests.xml"
+compiles='(fused or projections or compile or ours or whole_process) and not (graph or empty)'
+in_parallel() { OMP_NUM_THREADS=1 python3 -m pytest -q --dist worksteal "$@"; }
+in_parallel benchmarks -n 9 -k "$compiles" --full --benchmark-disable > "$out/gpu-warm-up.txt" &
+in_parallel tests -n 7 -k "$on_gpu" --junitxml "$out/gpu-tests.xml"
 tests=$?
 wait
 python3 -m pytest benchmarks -q --benchmark-only --full --results "$out/gpu.json" && exit "$tests"
