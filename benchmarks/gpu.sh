@@ -9,7 +9,7 @@ python3 -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA de
 
 # The tests, and beside them one untimed pass over the workloads, which compiles them on all cores.
 on_gpu='(triton or cuda or test_train_learns) and not test_triton_builds'
-compiles='(fused or projections or compile or ours or whole_process) and not (graph or empty)'
+compiles='(fused or projections or compile or ours or whole_process) and not graph'
 in_parallel() { OMP_NUM_THREADS=1 python3 -m pytest -q --dist worksteal "$@"; }
 in_parallel benchmarks -n 9 -k "$compiles" --full --benchmark-disable > "$out/gpu-warm-up.txt" &
 in_parallel tests -n 7 -k "$on_gpu" --junitxml "$out/gpu-tests.xml"

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.workloads import DEVICE
+
 pytestmark = pytest.mark.full
 
 STEP = """
@@ -46,7 +48,7 @@ COLD = {
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's peak memory from /proc")
-@pytest.mark.parametrize("name", LARGE | COLD)
+@pytest.mark.parametrize("name", LARGE | (COLD if DEVICE.type == "cpu" else {}))
 def test_whole_process(benchmark, name, tmp_path):
     command = [sys.executable, "-c", STEP.format(workload=(LARGE | COLD)[name])]
     caches = dict.fromkeys(["NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"], str(tmp_path))
