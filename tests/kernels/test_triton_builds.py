@@ -34,7 +34,13 @@ OTHERS = [
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("capability", "shapes"), [(80, PRESETS[3::3]), (90, PRESETS + OTHERS)], ids=["sm_80", "sm_90"]
+    ("capability", "shapes"),
+    [
+        pytest.param(90, [PRESETS[3], *PRESETS[-2:]], id="each kernel"),
+        pytest.param(80, PRESETS[3::3], id="sm_80", marks=pytest.mark.sweep),
+        pytest.param(90, PRESETS, id="sm_90", marks=pytest.mark.sweep),
+        pytest.param(90, OTHERS, id="sm_90, other shapes", marks=pytest.mark.sweep),
+    ],
 )
 def test_kernels_compile_without_spills(capability, shapes):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
